@@ -1,0 +1,32 @@
+"""Split learning for Flower.
+
+Names are imported when they are first used, so that the command line starts quickly.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from flwr_split.app.runtime import simulate
+    from flwr_split.client import attach, split_mod
+    from flwr_split.cut import split
+    from flwr_split.errors import ConfigError, CutError, LinkError, SplitError
+
+__all__ = [
+    "ConfigError",
+    "CutError",
+    "LinkError",
+    "SplitError",
+    "attach",
+    "simulate",
+    "split",
+    "split_mod",
+]
+
+_HOMES = {"attach": "client", "split_mod": "client", "simulate": "app.runtime", "split": "cut"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES.get(name, 'errors')}"), name)

@@ -1,0 +1,195 @@
+"""Divides a graph's nodes among head, body and tail, or says why a cut cannot work."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from flwr_split.cut.graph import Attribute, Graph, Node, Reference, nodes_in
+from flwr_split.errors import CutError, did_you_mean
+from flwr_split.nested import find
+
+HEAD, BODY, TAIL = range(3)
+
+_MAY_CROSS = re.compile(r"mask|position|(^|_)(pos|lens?|lengths?)($|_)|token_type", re.IGNORECASE)
+_MIXES_IN_WEIGHTS = re.compile(
+    r"linear|bilinear|conv.*|r?matmul|b?mm|addmm|einsum|tensordot|embedding.*|.*_norm|prelu"
+    r"|[ir]?(add|sub|mul|div|truediv)_?|lstm|gru|rnn.*|multi_head_attention_forward"
+)
+
+
+@dataclass
+class Division:
+    """Where each node runs, and what crosses."""
+
+    stages: tuple[list[Node], list[Node], list[Node]]
+    up: list[Node]
+    down: list[Node]
+    changed_by_body: list[Node]
+    body_state: set[int]
+    client_state: set[int]
+    tail_state: set[int]
+    side_inputs: list[str]
+
+
+class Analysis:
+    """The facts about a graph that hold for every cut of it."""
+
+    def __init__(self, graph: Graph, model: nn.Module) -> None:
+        self.graph = graph
+        self._modules = dict(model.named_modules(remove_duplicate=False))
+        self._keys = {id(t): key for key, t in reversed(model.state_dict(keep_vars=True).items())}
+        self._weights = {id(weight) for weight in model.parameters()}
+        self._state = {node: self._state_in(node.attributes, node.module) for node in graph.nodes}
+        self._output_nodes = nodes_in(graph.output)
+        self._calls = self._name_calls()
+        self.last_use = {source: node.index for node in graph.nodes for source in node.inputs}
+        self.last_use |= dict.fromkeys(self._output_nodes, len(graph.nodes))
+        self.memory: dict[Node, Node] = {}  # The first node whose memory a node may share.
+        self.writes: dict[Node, list[Node]] = defaultdict(list)  # By memory.
+        for node in graph.nodes:
+            self.memory[node] = next((self.memory[source] for source in node.aliases), node)
+            for changed in node.changes:
+                self.writes[self.memory[changed]].append(node)
+        self._raw, self._side = self._follow_inputs()
+
+    def divide(self, cut: str | None, tail: str | None) -> Division:
+        """Divide the graph. Without a cut, it is all head."""
+        nodes = self.graph.nodes
+        head_end = len(nodes) if cut is None else self._span(cut)[1]
+        tail_start = len(nodes) if tail is None else self._span(tail)[0]
+        if tail_start < head_end:
+            raise CutError(f"the tail {tail!r} starts before the head ends")
+        stage: dict[Node, int] = {}
+        for node in nodes:
+            stage[node] = (node.index >= head_end) + (node.index >= tail_start)
+            if self._can_run_early(node):
+                stage[node] = max((stage[source] for source in node.inputs), default=stage[node])
+        head, body, rest = ([node for node in nodes if stage[node] == part] for part in range(3))
+
+        def writes(node: Node, part: int) -> bool:
+            return any(stage[writer] == part for writer in self.writes.get(self.memory[node], ()))
+
+        for_body = {source for node in body for source in node.inputs}
+        for_tail = {source for node in rest for source in node.inputs} | set(self._output_nodes)
+        up = [node for node in head if node in for_body]
+        changed = [node for node in up if writes(node, BODY)]
+        down = [node for node in changed + body if node in for_tail]
+        kept = [node for node in head if node in for_tail and node not in down]
+        for part, crossing in ((BODY, up), (TAIL, down)):
+            for node in crossing:
+                twins = [n for n in crossing + kept if self.memory[n] is self.memory[node]]
+                if len(twins) > 1 and writes(node, part):
+                    raise CutError("an in-place operation changes one of two views that it parts")
+
+        direct = [r for r in find(self.graph.output, Reference) if isinstance(r, Attribute)]
+        body_state = set().union(*(self._state[node] for node in body))
+        tail_state = set().union(*(self._state[node] for node in rest))
+        client_state = tail_state.union(self._state_in(direct), *(self._state[n] for n in head))
+        if cut is not None and not body_state & self._weights:
+            raise CutError("it leaves no weights for the server")
+        self.refuse_shared(body_state, client_state)
+        if leaked := sorted(set().union(*(self._raw[node] for node in up))):
+            raise CutError(
+                f"the values of the input {leaked[0]!r} would reach the server without having "
+                f"passed a layer with weights{self._obstacle_among(head)}"
+            )
+        side = sorted(set().union(*(self._side[node] for node in up)))
+        state = (body_state, client_state, tail_state)
+        return Division((head, body, rest), up, down, changed, *state, side)
+
+    def refuse_shared(self, body_state: set[int], client_state: set[int]) -> None:
+        """Refuse a cut that needs one tensor on both sides."""
+        if shared := sorted(self._keys[tensor] for tensor in body_state & client_state):
+            raise CutError(f"{shared[0]!r} is used by both the client and the server")
+
+    def call_names(self) -> list[str]:
+        """Return the name of every submodule call, in the order in which they end."""
+        return list(self._calls)
+
+    def _name_calls(self) -> dict[str, tuple[int, int]]:
+        paths: dict[nn.Module, list[str]] = defaultdict(list)
+        for path, module in self._modules.items():
+            paths[module].append(path)
+        counts: dict[str, int] = defaultdict(int)
+        spans = {}
+        for call in self.graph.calls:
+            counts[call.module] += 1
+            count, known_as = counts[call.module], paths[self._modules[call.module]]
+            name = known_as[count - 1] if count <= len(known_as) else f"{call.module}@{count}"
+            spans[name] = (call.start, call.end)
+        spans.pop("", None)
+        return spans
+
+    def _span(self, name: str) -> tuple[int, int]:
+        if name in self._calls:
+            return self._calls[name]
+        if not name or not isinstance(name, str):
+            raise CutError("a cut is the name of a submodule")
+        for path, obstacle in self.graph.obstacles.items():
+            if not path or name.startswith(f"{path}."):
+                where = repr(path) if path else "the model"
+                raise CutError(f"the forward pass of {where} {obstacle}")
+        if inside := [span for call, span in self._calls.items() if call.startswith(f"{name}.")]:
+            return min(inside)[0], max(end for _, end in inside)  # A ModuleList, say.
+        if name in self._modules:
+            raise CutError(f"the forward pass never calls {name!r}")
+        raise CutError(f"the model has no submodule {name!r}{did_you_mean(name, self._calls)}")
+
+    def _state_in(
+        self, attributes: Iterable[Attribute], owner: nn.Module | None = None
+    ) -> set[int]:
+        tensors: list[Tensor] = [getattr(self._modules[a.module], a.name) for a in attributes]
+        if owner is not None:
+            tensors += [*owner.parameters(), *owner.buffers()]
+        return {id(tensor) for tensor in tensors} & self._keys.keys()
+
+    def _can_run_early(self, node: Node) -> bool:
+        """Sizes are taken where the tensor is, so that it need not travel for them."""
+        if node.attributes or self.writes.get(node):
+            return False
+        if node.name == "getitem" and isinstance(node.args[1], str):
+            return True
+        reshaped = (w.name.endswith("_") for s in node.inputs for w in self.writes.get(s, ()))
+        return node.reads_only_sizes and not any(reshaped)
+
+    def _follow_inputs(self) -> tuple[dict[Node, set[str]], dict[Node, set[str]]]:
+        """Find the private inputs, and the masks and the like, whose values each node shows."""
+        raw: dict[Node, set[str]] = {}
+        side: dict[Node, set[str]] = {}
+        weights: set[Node] = set()  # Computed from weights alone.
+        from_input: set[Node] = set()
+        for node in self.graph.nodes:
+            raw[node] = set().union(*(raw[source] for source in node.inputs))
+            side[node] = set().union(*(side[source] for source in node.inputs))
+            own_weights = bool(self._state[node] & self._weights)
+            weighted = own_weights or any(source in weights for source in node.inputs)
+            key = node.args[1] if node.name == "getitem" else None
+            if node.kind == "input":
+                may_cross = node.index > 0 and _MAY_CROSS.search(node.name)
+                (side if may_cross else raw)[node].add(node.name)
+            elif node.reads_only_sizes or (
+                weighted and (node.kind == "layer" or _MIXES_IN_WEIGHTS.fullmatch(node.name))
+            ):
+                raw[node], side[node] = set(), set()
+            elif raw[node] and isinstance(key, str) and _MAY_CROSS.search(key):
+                raw[node], side[node] = set(), {key}
+            elif node.name in ("eq", "ne") and len(node.inputs) == 1 and not node.attributes:
+                raw[node], side[node] = set(), side[node] | {f"a mask of {n}" for n in raw[node]}
+            if node.kind == "input" or (not node.reads_only_sizes and from_input & {*node.inputs}):
+                from_input.add(node)
+            elif weighted and not node.reads_only_sizes:
+                weights.add(node)
+            for changed in node.changes if node.kind != "block" else ():
+                for twin in (n for n in raw if self.memory[n] is self.memory[changed]):
+                    raw[twin] = raw[twin] | raw[node]
+        return raw, side
+
+    def _obstacle_among(self, nodes: list[Node]) -> str:
+        for node in nodes:
+            if node.kind == "block" and self._raw[node]:
+                obstacle = self.graph.obstacles[node.target]
+                return f", as far as can be seen: {node.target!r} {obstacle}"
+        return ""

@@ -1,0 +1,356 @@
+"""A cut model's code, apart from its weights. Client and server each derive the same one."""
+
+import copy
+import hashlib
+import inspect
+import itertools
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from flwr_split.cut.division import BODY, HEAD, TAIL, Analysis, Division
+from flwr_split.cut.graph import Attribute, Node, hook_tables, nodes_in
+from flwr_split.cut.recorder import Unknown, record
+from flwr_split.cut.stage import Stage, Values, allows_channels_last, resolve
+from flwr_split.cut.symbol import META
+from flwr_split.errors import CutError
+from flwr_split.nested import find, replace
+from flwr_split.randomness import Stream, holding
+
+Form = dict[str, Any]
+"""What selects a variant: the modules in eval mode, and the arguments without their data."""
+
+_PLAIN = (bool, int, float, str, type(None))
+_MAX_VARIANTS = 256
+_MAX_LISTED = 12
+
+
+class Variant:
+    """The three stages for one form of call."""
+
+    def __init__(self, form: Form, analysis: Analysis, division: Division) -> None:
+        self.form = form
+        self.division = division
+        self._graph = graph = analysis.graph
+        self._channels_last = allows_channels_last(analysis)
+        head, body, tail = division.stages
+        for_client = [source for node in tail for source in node.inputs] + nodes_in(graph.output)
+        self.head = Stage(head, division.up + for_client, self._channels_last)
+        self.body = Stage(body, division.down, self._channels_last)
+        self.tail = Stage(tail, nodes_in(graph.output), self._channels_last)
+        self._inputs = [node for node in head if node.kind == "input"]
+        self._kept = {node.index for node in for_client}
+        code = repr([division.up, division.down, *map(_describe, body)])
+        self.digest = hashlib.sha256(code.encode()).hexdigest()[:16]
+
+    def run_head(
+        self,
+        modules: Mapping[str, nn.Module],
+        arguments: dict[str, Any],
+        stream: Stream | None = None,
+    ) -> tuple[list[Any], Values]:
+        """Return the values that cross to the body, and those kept for the tail."""
+        values = {node.index: arguments[node.target] for node in self._inputs}
+        self.head.run(modules, values, device_of(arguments), stream)
+        crossing = [values[node.index] for node in self.division.up]
+        return crossing, {index: value for index, value in values.items() if index in self._kept}
+
+    def run_body(
+        self, modules: Mapping[str, nn.Module], crossing: list[Any], stream: Stream | None = None
+    ) -> list[Any]:
+        """Return the values that cross back. Those that came in are left unchanged."""
+        values = {}
+        for node, value in zip(self.division.up, crossing, strict=True):
+            changed = node in self.division.changed_by_body
+            values[node.index] = replace(value, Tensor, Tensor.clone) if changed else value
+        self.body.run(modules, values, device_of(crossing), stream)
+        return [values[node.index] for node in self.division.down]
+
+    def run_tail(
+        self,
+        modules: Mapping[str, nn.Module],
+        crossing: list[Any],
+        kept: Values,
+        stream: Stream | None = None,
+    ) -> Any:
+        """Return the model's output."""
+        values = kept | {n.index: v for n, v in zip(self.division.down, crossing, strict=True)}
+        device = device_of(values)
+        self.tail.run(modules, values, device, stream)
+        output = resolve(self._graph.output, modules, values, device)
+        return replace(output, Tensor, _standard_layout) if self._channels_last else output
+
+    @property
+    def returns_body_output(self) -> bool:
+        """Whether the model's output is the one value that the body sends back."""
+        return not self.tail.nodes and self.division.down == [self._graph.output]
+
+
+class Program:
+    """How a model is cut, with a `Variant` for each mode and form of call that it meets.
+
+    `example` is the form of the arguments, from `describe_example`. It is used only if the
+    model cannot be cut without knowing shapes; there is then a variant for each shape.
+    Without a `cut` the whole model is head.
+    """
+
+    def __init__(
+        self, model: nn.Module, cut: str | None, tail: str | None = None, example: Any = None
+    ) -> None:
+        if any(nn.parameter.is_lazy(weight) for weight in model.parameters()):
+            raise CutError("The model has lazy layers: call it once on a batch, then cut it.")
+        self.cut, self.tail = cut, tail
+        self._sources: dict[int, Tensor] = {}
+        self._skeleton = _copy(model, self._to_meta)
+        self._skeleton_state = self._skeleton.state_dict(keep_vars=True)
+        self._variants: dict[str, Variant] = {}
+        self._lock = threading.Lock()
+        self.example = None
+        try:
+            self._start(_required_arguments(model))
+        except CutError:
+            if example is None:
+                raise
+            self.example = example
+            self._start(example)
+
+    def _start(self, arguments: dict[str, Any]) -> None:
+        everything = list(range(len(list(self._skeleton.modules()))))
+        forms = [{"eval": modes, "arguments": arguments} for modes in ([], everything)]
+        analyses = [self._analyse(form) for form in forms]
+        try:
+            divisions = _divide_all(analyses, self.cut, self.tail)
+        except CutError as error:
+            raise CutError(self._explain(str(error), analyses)) from None
+        self._body_state = divisions[0].body_state | divisions[1].body_state
+        for form, analysis, division in zip(forms, analyses, divisions, strict=True):
+            self._variants[repr(form)] = Variant(form, analysis, division)
+        state = self._skeleton_state.items()
+        self.keys = list(self._skeleton_state)
+        self.body_keys = [key for key, tensor in state if id(tensor) in self._body_state]
+        self.client_keys = [key for key, tensor in state if id(tensor) not in self._body_state]
+        self.tail_keys = [key for key, tensor in state if id(tensor) in divisions[0].tail_state]
+        weights = self._skeleton.named_parameters()
+        self.body_weights = [name for name, weight in weights if id(weight) in self._body_state]
+        self.side_inputs = divisions[0].side_inputs
+        self.digest = self._variants[repr(forms[0])].digest
+        self.body_modules = _paths_under(self._skeleton, divisions, [BODY])
+        self.client_modules = (
+            _paths_under(self._skeleton, divisions, [HEAD, TAIL]) - self.body_modules
+        )
+
+    def form_of(self, modules: Mapping[str, nn.Module], arguments: dict[str, Any]) -> Form:
+        """Return the form of a call, as the model's modes stand."""
+        modes = [i for i, module in enumerate(modules.values()) if not module.training]
+        return {"eval": modes, "arguments": _describe_arguments(arguments, bool(self.example))}
+
+    def variant(self, form: Form) -> Variant:
+        """Return the variant for a form, recording it when it is first met."""
+        key = repr(form)
+        if variant := self._variants.get(key):
+            return variant
+        with holding(None), self._lock:
+            analysis = self._analyse(form)
+            try:
+                division = analysis.divide(self.cut, self.tail)
+                analysis.refuse_shared(self._body_state, division.client_state)
+                analysis.refuse_shared(division.body_state, division.body_state - self._body_state)
+            except CutError as error:
+                raise CutError(
+                    f"{self._title()} when it is called with these arguments: {error}. "
+                    "Choose another cut or tail, or pass the same arguments as example=."
+                ) from None
+            if len(self._variants) >= _MAX_VARIANTS:
+                del self._variants[next(iter(self._variants))]
+            variant = self._variants[key] = Variant(form, analysis, division)
+        return variant
+
+    def build_body(self, state: Mapping[str, Tensor], device: torch.device) -> nn.Module:
+        """Return a copy of the model in which only the body has weights: those of `state`."""
+        given = {id(self._skeleton_state[key]): state[key] for key in self.body_keys}
+        stored = {id(tensor) for tensor in self._skeleton_state.values()}
+
+        def fill(tensor: Tensor) -> Tensor:
+            if id(tensor) in given:
+                return given[id(tensor)].to(device, tensor.dtype)
+            if id(tensor) in stored:
+                return tensor.detach()
+            return self._sources[id(tensor)].detach().to(device, copy=True)
+
+        return _copy(self._skeleton, fill)
+
+    def settings(self) -> dict[str, str]:
+        """Return what two copies of the model must agree on, besides `digest`."""
+        found = {key: f"{list(t.shape)} {t.dtype}" for key, t in self._skeleton_state.items()}
+        for path in sorted(self.body_modules):
+            module = self._skeleton.get_submodule(path)
+            found[f"the number of hooks on {path}"] = str(sum(map(len, hook_tables(module))))
+            for name, value in vars(module).items():
+                if name[0] != "_" and name != "training" and isinstance(value, (*_PLAIN, tuple)):
+                    found[f"{path}.{name}"] = repr(value)
+        return found
+
+    def _to_meta(self, tensor: Tensor) -> Tensor:
+        blank = torch.empty(tensor.shape, dtype=tensor.dtype, device=META)
+        if isinstance(tensor, nn.Parameter):
+            return nn.Parameter(blank, tensor.requires_grad)
+        self._sources[id(blank)] = tensor
+        return blank
+
+    def _analyse(self, form: Form) -> Analysis:
+        model = _copy(self._skeleton, lambda tensor: tensor)
+        in_eval = set(form["eval"])
+        for index, module in enumerate(model.modules()):
+            module.training = index not in in_eval
+        attributes = {id(tensor): place for place, tensor in reversed(list(_tensors(model)))}
+        named = [name.split(".") for name in (self.cut, self.tail) if name]
+        keep = {".".join(parts[:n]) for parts in named for n in range(1, len(parts))}
+        arguments = {key: _blank_argument(value) for key, value in form["arguments"].items()}
+        return Analysis(record(model, arguments, attributes, keep), model)
+
+    def _title(self) -> str:
+        tail = f" with the tail {self.tail!r}" if self.tail else ""
+        return f"Cannot cut {type(self._skeleton).__name__} at {self.cut!r}{tail}"
+
+    def _explain(self, reason: str, analyses: list[Analysis]) -> str:
+        """Return a refusal that ends with the cuts that would work."""
+
+        def works(cut: str | None, tail: str | None) -> bool:
+            try:
+                return bool(_divide_all(analyses, cut, tail))
+            except CutError:
+                return False
+
+        names = analyses[0].call_names()
+        late_tails = ((cut, tail) for tail in reversed(names[-8:]) for cut in names)
+        options = []
+        if cuts := [name for name in names if works(name, self.tail)]:
+            options.append(f"Cuts that work{' with this tail' * bool(self.tail)}: {_list(cuts)}.")
+        if tails := [name for name in names if works(self.cut, name)]:
+            options.append(f"Tails that work with this cut: {_list(tails)}.")
+        if not options and self.tail and (cuts := [name for name in names if works(name, None)]):
+            options.append(f"Cuts that work without a tail: {_list(cuts)}.")
+        if not options and (pair := next((p for p in late_tails if works(*p)), None)):
+            options.append(f"This works: cut={pair[0]!r}, tail={pair[1]!r}.")
+        if analyses[0].graph.obstacles and not self.example:
+            options.append("If only shapes are at stake, pass a sample batch as example=.")
+        advice = " ".join(options) or "No cut works: move that code into a submodule."
+        return f"{self._title()}: {reason}. {advice}"
+
+
+def name_arguments(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Key a call's arguments by position or keyword."""
+    return {str(position): value for position, value in enumerate(args)} | dict(kwargs)
+
+
+def describe_example(example: Any) -> dict[str, Any] | None:
+    """Return the form of a sample input: a tensor, a tuple of arguments or a dict of keywords."""
+    if example is None:
+        return None
+    if isinstance(example, Mapping):
+        return _describe_arguments(name_arguments((), example), shapes=True)
+    args = example if isinstance(example, tuple) else (example,)
+    return _describe_arguments(name_arguments(args, {}), shapes=True)
+
+
+def device_of(value: Any) -> torch.device:
+    """Return the device of the first tensor in a nested value."""
+    return next((tensor.device for tensor in find(value, Tensor)), torch.device("cpu"))
+
+
+def _describe_arguments(arguments: dict[str, Any], shapes: bool) -> dict[str, Any]:
+    """Describe arguments in plain lists. Options are kept; data and its containers are not."""
+
+    def describe(value: Any) -> list[Any]:
+        if shapes and isinstance(value, Tensor):
+            return ["tensor", list(value.shape), str(value.dtype).removeprefix("torch.")]
+        if shapes and type(value) is dict and all(isinstance(key, str) for key in value):
+            return ["dict", {key: describe(item) for key, item in value.items()}]
+        if shapes and type(value) in (list, tuple):
+            return [type(value).__name__, [describe(item) for item in value]]
+        return ["option", None] if value is None else ["unknown"]
+
+    return {
+        key: ["option", value] if isinstance(value, _PLAIN) else describe(value)
+        for key, value in arguments.items()
+    }
+
+
+def _blank_argument(description: list[Any]) -> Any:
+    match description:
+        case ["tensor", shape, dtype]:
+            return torch.empty(shape, dtype=getattr(torch, dtype), device=META)
+        case ["dict", items]:
+            return {key: _blank_argument(item) for key, item in items.items()}
+        case ["list" | "tuple" as kind, items]:
+            return (list if kind == "list" else tuple)(map(_blank_argument, items))
+        case ["option", value]:
+            return value
+    return Unknown()
+
+
+def _required_arguments(model: nn.Module) -> dict[str, Any]:
+    parameters = inspect.signature(model.forward).parameters.values()
+    required = [
+        p for p in parameters if p.default is p.empty and p.kind < inspect.Parameter.VAR_POSITIONAL
+    ]
+    return {str(position): ["unknown"] for position in range(max(1, len(required)))}
+
+
+def _divide_all(analyses: list[Analysis], cut: str | None, tail: str | None) -> list[Division]:
+    train, evaluate = (analysis.divide(cut, tail) for analysis in analyses)
+    analyses[0].refuse_shared(
+        train.body_state | evaluate.body_state, train.client_state | evaluate.client_state
+    )
+    return [train, evaluate]
+
+
+def _tensors(model: nn.Module) -> Iterator[tuple[Attribute, Tensor]]:
+    for path, module in model.named_modules():
+        tables = (module._parameters, module._buffers, vars(module))
+        for name, value in itertools.chain.from_iterable(table.items() for table in tables):
+            if isinstance(value, Tensor):
+                yield Attribute(path, name), value
+
+
+def _copy(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> nn.Module:
+    """Copy a model, with each of its tensors converted instead of copied."""
+    memo: dict[int, Any] = {}
+    for _, tensor in _tensors(model):
+        if id(tensor) not in memo:
+            fresh = convert(tensor)
+            if isinstance(tensor, nn.Parameter) and not isinstance(fresh, nn.Parameter):
+                fresh = nn.Parameter(fresh, tensor.requires_grad)
+            memo[id(tensor)] = fresh
+    return copy.deepcopy(model, memo)
+
+
+def _paths_under(model: nn.Module, divisions: list[Division], parts: list[int]) -> set[str]:
+    """Return the paths of the layers and blocks that the parts run, with their submodules."""
+    run = {n.target for d in divisions for part in parts for n in d.stages[part] if n.module}
+    return {path for top in run for path, _ in model.get_submodule(top).named_modules(prefix=top)}
+
+
+def _describe(node: Node) -> tuple[Any, ...]:
+    constants = replace((node.args, node.kwargs), (Node, Attribute, Tensor), _describe_constant)
+    return node, node.name, node.module and node.target, constants, node.no_grad
+
+
+def _describe_constant(item: Any) -> Any:
+    return item.tolist() if isinstance(item, Tensor) else item
+
+
+def _standard_layout(tensor: Tensor) -> Tensor:
+    return tensor.contiguous() if tensor.dim() > 1 else tensor
+
+
+def _list(names: list[str]) -> str:
+    if len(names) > _MAX_LISTED:
+        depth = min(name.count(".") for name in names)
+        shallow = sorted(names, key=lambda name: name.count(".") > depth)[:_MAX_LISTED]
+        listed = ", ".join(name for name in names if name in shallow)
+        return f"{listed} and {len(names) - _MAX_LISTED} more"
+    return ", ".join(names)

@@ -1,0 +1,288 @@
+"""Records a forward pass without running it on data.
+
+Inputs are symbols or, where shapes are known, tensors on the meta device. Unlike `torch.fx`
+this patches nothing, so other threads can train meanwhile. A submodule that does something a
+graph cannot repeat becomes one opaque node and later runs as it is written.
+"""
+
+import enum
+import functools
+import inspect
+import operator
+import random
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from types import EllipsisType, FrameType, NoneType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from flwr_split.cut.graph import Attribute, Call, Graph, Node, has_hooks, writes_first_argument
+from flwr_split.cut.symbol import META, NEEDS_VALUE, Symbol, UnfollowableError, method
+from flwr_split.errors import one_line
+from flwr_split.nested import find, replace
+from flwr_split.randomness import Stream
+
+_TO_PYTHON = frozenset({"bool", "int", "float", "index", "contains", "array", "numpy"})
+_BORROWS = {
+    "view_as": ("view", "shape"),
+    "reshape_as": ("reshape", "shape"),
+    "expand_as": ("expand", "shape"),
+    "type_as": ("to", "dtype"),
+}
+_UNREPEATABLE = {
+    vars(torch.autograd.Function)["apply"].__func__.__code__: "calls an autograd Function",
+    torch.autocast.__enter__.__code__: "switches autocast",
+}
+_CONSTANTS = (
+    *(NoneType, EllipsisType, int, float, complex, str, range, enum.Enum, np.generic, np.ndarray),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format),
+)
+_PLUMBING = ("flwr_split.cut.", "flwr_split.nested", "torch.overrides", "torch.nn.modules.module")
+
+
+def record(
+    model: nn.Module, arguments: dict[str, Any], attributes: dict[int, Attribute], keep: set[str]
+) -> Graph:
+    """Record one call of `model`, which is a throwaway copy on the meta device.
+
+    `arguments` are keyed by position ("0", "1") or keyword, and `Unknown` marks those that
+    become symbols. `attributes` names the model's tensors by id. The `torch.nn` layers in
+    `keep` are followed instead of being taken whole.
+    """
+    # A new thread starts free of the caller's grad mode, autocast and profiler.
+    with Stream(0), ThreadPoolExecutor(1) as thread:
+        return thread.submit(Recorder(attributes, keep).run, model, arguments).result()
+
+
+class Unknown:
+    """Marks an argument about which nothing is known."""
+
+
+class Recorder(TorchFunctionMode):
+    """Builds a `Graph` from the torch calls and submodule calls of one thread."""
+
+    def __init__(self, attributes: dict[int, Attribute], keep: set[str]) -> None:
+        super().__init__()
+        self._graph = Graph()
+        self._keep = keep
+        self._known: dict[int, Node | Attribute] = dict(attributes)
+        self._alive: list[Tensor] = []  # Keeps the ids in `_known` from being reused.
+        self._paused = False
+        self._in_isinstance = False
+        self._obstacle: str | None = None
+        self._generators = _python_generators()
+
+    def run(self, model: nn.Module, arguments: dict[str, Any]) -> Graph:
+        """Record one call of the model."""
+        names = list(inspect.signature(model.forward).parameters)
+        args, kwargs = [], {}
+        for key, value in arguments.items():
+            if find(value, (Tensor, Unknown)):
+                name = names[min(int(key), len(names) - 1)] if key.isdigit() else key
+                value = self._bind(value, self._add("input", name, key))
+            if key.isdigit():
+                args.append(value)
+            else:
+                kwargs[key] = value
+        for path, module in model.named_modules():
+            vars(module)["forward"] = functools.partial(self._visit, path, module, module.forward)
+            if path and has_hooks(module):
+                vars(module)["_call_impl"] = functools.partial(
+                    self._visit, path, module, module._call_impl
+                )
+        sys.setprofile(self._watch)
+        try:
+            with self:
+                self._graph.output = self._refer(model.forward(*args, **kwargs))
+        finally:
+            sys.setprofile(None)
+        return self._graph
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if self._paused:
+            return func(*args, **(kwargs or {}))
+        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+        name = name.strip("_") if name.startswith("__") else name
+        if func.__name__ == f"__{name}__" and name in _TO_PYTHON and args[0].is_meta:
+            raise UnfollowableError(NEEDS_VALUE)
+        return self.call(name, func, args, kwargs)
+
+    def call(self, name: str, func: Any, args: tuple[Any, ...], kwargs: Any = None) -> Any:
+        """Record a function call and return what stands for its result."""
+        if name in _BORROWS and len(args) == 2:  # Needs the other tensor's form, not its values.
+            name, borrowed = _BORROWS[name]
+            func, args = method(name), (args[0], getattr(args[1], borrowed))
+        return self._emit("call", name, func, func, args, kwargs or {})
+
+    def type_was_asked(self) -> None:
+        """Note that a symbol was asked for its class."""
+        if self._in_isinstance:
+            self._obstacle = "checks a value's type"
+
+    def _visit(self, path: str, module: nn.Module, run: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self._paused:
+            return run(*args, **kwargs)
+        self._notice_draws()
+        graph, name = self._graph, type(module).__name__
+        find_nodes = operator.attrgetter("_node")
+        replace((args, kwargs), Symbol, find_nodes)  # Members get nodes before the call starts.
+        start, calls = len(graph.nodes), len(graph.calls)
+        if path and _is_layer(module) and path not in self._keep:
+            result = self._emit("layer", name, path, run, args, kwargs, module)
+        else:
+            untouched = replace((args, kwargs), Tensor, lambda tensor: tensor)
+            result, obstacle = self._follow(path, module, run, args, kwargs)
+            if obstacle:
+                del graph.nodes[start:], graph.calls[calls:]
+                graph.obstacles[path] = obstacle
+                result = self._emit("block", name, path, run, untouched[0], untouched[1], module)
+        graph.calls.append(Call(path, start, len(graph.nodes)))
+        return result
+
+    def _follow(
+        self, path: str, module: nn.Module, run: Any, args: Any, kwargs: Any
+    ) -> tuple[Any, str | None]:
+        """Record the inside of a module; return its result and what stood in the way."""
+        if path and has_hooks(module):
+            return None, "has hooks"
+        outer, self._obstacle = self._obstacle, None
+        result = None
+        try:
+            result = run(*args, **kwargs)
+            if not path:
+                self._refer(result)
+        except UnfollowableError as error:
+            self._obstacle = self._obstacle or str(error)
+        except Exception as error:
+            self._obstacle = self._obstacle or f"raises {one_line(error).rstrip('.')}"
+        self._notice_draws()
+        obstacle, self._obstacle = self._obstacle, outer
+        return result, obstacle
+
+    def _notice_draws(self) -> None:
+        if (now := _python_generators()) != self._generators:
+            self._generators = now
+            self._obstacle = "draws from Python's or NumPy's random generator"
+
+    def _emit(
+        self,
+        kind: Any,
+        name: str,
+        target: Any,
+        run: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        module: nn.Module | None = None,
+    ) -> Any:
+        """Add a node, and work out its result's shape if its arguments' shapes are known."""
+        with self._pause():
+            in_place = writes_first_argument(name, kwargs, module) or name == "set"
+            result: Any = Unknown()
+            if not find((args, kwargs), Symbol) and (kind != "block" or target):
+                result = _evaluate(run, args, kwargs)
+                if module:  # What it drew, it will draw again when it runs.
+                    self._generators = _python_generators()
+                if not (in_place or module or find(result, (Tensor, Unknown))):
+                    return result
+        node = self._add(kind, name, target, *self._refer((args, kwargs)), module=module)
+        with self._pause():
+            if in_place and args and issubclass(type(args[0]), Tensor):
+                return args[0]
+            return self._bind(replace(result, Tensor, lambda t: t.detach().to(META)), node)
+
+    def _add(self, kind: Any, name: str, *details: Any, module: nn.Module | None = None) -> Node:
+        node = Node(len(self._graph.nodes), kind, name, *details)
+        node.module, node.no_grad = module, not torch.is_grad_enabled()
+        self._graph.nodes.append(node)
+        return node
+
+    def _bind(self, value: Any, node: Node) -> Any:
+        """Make `value` stand for the node's result, and its items for that result's items."""
+        if isinstance(value, Unknown):
+            return Symbol(self, node)
+        if isinstance(value, Tensor):
+            self._known[id(value)] = node
+            self._alive.append(value)
+            return value
+        if not isinstance(value, dict | tuple | list):
+            return Symbol(self, node) if find(value, (Tensor, Unknown)) else value
+
+        def item(key: Any) -> Any:
+            if not find(value[key], (Tensor, Unknown)):
+                return value[key]
+            taken = self._add("call", "getitem", operator.getitem, (node, key))
+            return self._bind(value[key], taken)
+
+        if isinstance(value, dict):
+            value.update({key: item(key) for key in value})
+            return value
+        return getattr(type(value), "_make", type(value))([item(i) for i in range(len(value))])
+
+    def _refer(self, value: Any) -> Any:
+        """Put nodes and attributes in the place of the symbols and tensors they stand for."""
+        nodes = self._graph.nodes
+
+        def reference(item: Any) -> Any:
+            found = item._node if issubclass(type(item), Symbol) else self._known.get(id(item))
+            if found is None and not item.is_meta:
+                return item
+            if isinstance(found, Attribute) or (found and found in nodes[found.index :][:1]):
+                return found
+            raise UnfollowableError("keeps a value from inside a submodule that runs whole")
+
+        def constant(item: Any) -> Any:
+            if not isinstance(item, _CONSTANTS):
+                raise UnfollowableError(f"passes on an object of type {type(item).__name__}")
+            return item
+
+        return replace(value, (Symbol, Tensor), reference, constant)
+
+    @contextmanager
+    def _pause(self) -> Iterator[None]:
+        outer, self._paused = self._paused, True
+        try:
+            yield
+        finally:
+            self._paused = outer
+
+    def _watch(self, frame: FrameType, event: str, function: Any) -> None:
+        """Notice what neither symbols nor torch report, and a graph would silently drop."""
+        if self._paused:
+            return
+        if function is isinstance:
+            caller = frame.f_globals.get("__name__", "")
+            self._in_isinstance = event == "c_call" and not caller.startswith(_PLUMBING)
+        elif event == "call" and frame.f_code in _UNREPEATABLE:
+            self._obstacle = _UNREPEATABLE[frame.f_code]
+        elif event == "call" and frame.f_code is nn.Module.__setattr__.__code__:
+            module, name, value = (frame.f_locals[key] for key in ("self", "name", "value"))
+            if getattr(module, name, value) is not value:
+                self._obstacle = f"assigns to the attribute {name!r}"
+
+
+def _is_layer(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("torch.nn.") and not isinstance(module, nn.Sequential)
+
+
+def _evaluate(run: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run on the meta device; the result is `Unknown` if it depends on values."""
+    args, kwargs = replace((args, kwargs), Tensor, lambda tensor: tensor.to(META))
+    try:
+        return run(*args, **kwargs)
+    except (RuntimeError, TypeError) as error:
+        if isinstance(error, NotImplementedError) or "meta" in str(error).lower():
+            return Unknown()
+        raise
+
+
+def _python_generators() -> tuple[Any, bytes, int]:
+    numpy_state: Any = np.random.get_state()
+    return random.getstate(), numpy_state[1].tobytes(), numpy_state[2]

@@ -1,0 +1,113 @@
+"""Runs the nodes of one part: a head, a body or a tail."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from flwr_split.cut.division import Analysis
+from flwr_split.cut.graph import Attribute, Node, Reference
+from flwr_split.cut.symbol import META, method
+from flwr_split.errors import SplitError
+from flwr_split.nested import find, replace
+from flwr_split.randomness import Stream, holding
+
+Values = dict[int, Any]
+"""The results computed so far, by node index."""
+
+_COPIES_OR_VIEWS = frozenset({"view", "reshape", "flatten", "Flatten", "contiguous", "ravel"})
+_SEES_STRIDES = frozenset({"as_strided", "stride", "is_contiguous", "view_as_complex"})
+_LATE = (Reference, torch.device)
+_reshape = method("reshape")
+
+
+def allows_channels_last(analysis: Analysis) -> bool:
+    """Whether the graph has convolutions, and nothing in it depends on memory layout."""
+    nodes = analysis.graph.nodes
+    for node in nodes:
+        if node.kind == "block" or node.name in _SEES_STRIDES:
+            return False
+        if node.name == "view" and isinstance(node.args[-1], torch.dtype):
+            return False
+        if node.name in _COPIES_OR_VIEWS:
+            # Whether it copies depends on the layout, which shows if memory is changed later.
+            memory = analysis.memory[node]
+            changed = any(write.index > node.index for write in analysis.writes.get(memory, ()))
+            twins = (n for n in nodes[: node.index] if analysis.memory[n] is memory)
+            if changed and any(analysis.last_use.get(n, 0) > node.index for n in twins):
+                return False
+    return any(isinstance(node.module, nn.Conv2d) for node in nodes)
+
+
+class Stage:
+    """A part's nodes, ready to run on any copy of the model."""
+
+    def __init__(self, nodes: list[Node], needed_later: Iterable[Node], channels_last: bool):
+        self.nodes = [node for node in nodes if node.kind != "input"]
+        self.channels_last = channels_last
+        self.has_blocks = any(node.kind == "block" for node in nodes)
+        last_reader = {source: node for node in nodes for source in node.inputs}
+        for node in needed_later:
+            last_reader.pop(node, None)
+        self._spent: dict[Node, list[int]] = {node: [] for node in nodes}
+        for source, reader in last_reader.items():
+            self._spent[reader].append(source.index)
+
+    def run(
+        self,
+        modules: Mapping[str, nn.Module],
+        values: Values,
+        device: torch.device,
+        stream: Stream | None = None,
+    ) -> None:
+        """Add the nodes' results to `values`. Random draws come from `stream`, if given."""
+        for node in self.nodes:
+            args = resolve(node.args, modules, values, device)
+            kwargs = resolve(node.kwargs, modules, values, device) if node.kwargs else {}
+            function = node.target if node.kind == "call" else modules[node.target]
+            if self.channels_last and args and isinstance(args[0], Tensor):
+                if node.name == "view":
+                    function = _reshape
+                elif isinstance(function, nn.Conv2d) and args[0].dim() == 4:
+                    args = (args[0].to(memory_format=torch.channels_last), *args[1:])
+                elif node.draws and not node.changes:  # Masks are drawn in memory order.
+                    args = (args[0].contiguous(), *args[1:])
+            if node.draws or node.no_grad:
+                values[node.index] = _run_with_care(node, function, args, kwargs, stream)
+            else:
+                values[node.index] = function(*args, **kwargs)
+            for index in self._spent[node]:
+                del values[index]
+
+
+def resolve(
+    template: Any, modules: Mapping[str, nn.Module], values: Values, device: torch.device
+) -> Any:
+    """Put the values in the place of a template's references."""
+
+    def look_up(item: Any) -> Any:
+        if type(item) is Node:
+            return values[item.index]
+        if type(item) is Attribute:
+            return getattr(modules[item.module], item.name)
+        return device if item == META else item
+
+    return replace(template, _LATE, look_up)
+
+
+def _run_with_care(node: Node, function: Any, args: Any, kwargs: Any, stream: Stream | None) -> Any:
+    before = [id(tensor) for tensor in find((args, kwargs), Tensor)]
+    with ExitStack() as stack:
+        if node.no_grad:
+            stack.enter_context(torch.no_grad())
+        if node.draws and stream:
+            stack.enter_context(holding(stream))
+        result = function(*args, **kwargs)
+    if before != [id(tensor) for tensor in find((args, kwargs), Tensor)] and node.target:
+        raise SplitError(
+            f"{node.target!r} changes a list or dict that its caller passed in, which a cut "
+            "model cannot follow: return the new values instead."
+        )
+    return result
