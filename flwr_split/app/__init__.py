@@ -1,0 +1,1 @@
+"""The built-in Flower App, its run config and the in-process runtime."""

@@ -1,0 +1,234 @@
+"""Answers one client's requests during one turn. docs/design.md lists the requests."""
+
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from flwr_split.body.optimizers import OptimizerFactory, mirror
+from flwr_split.cut import Program, Variant
+from flwr_split.cut.program import device_of
+from flwr_split.errors import SplitError, one_line
+from flwr_split.link import Frame, Message, Meter, decode, encode
+from flwr_split.nested import find, replace
+from flwr_split.randomness import Stream, holding
+
+LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "cross-entropy": F.cross_entropy,
+    "mse": F.mse_loss,
+}
+"""The losses that a client can ask the server to compute."""
+
+
+class Body:
+    """One copy of the body. Without a `device`, it goes to that of the first activations."""
+
+    def __init__(
+        self, program: Program, state: Mapping[str, Tensor], device: torch.device | None = None
+    ) -> None:
+        self.program = program
+        self.device = device
+        self._model = program.build_body(state, device or torch.device("cpu"))
+        self.modules = dict(self._model.named_modules())
+        self.weights = [self._model.get_parameter(name) for name in program.body_weights]
+        self._setting: tuple[Variant, list[int]] | None = None
+
+    def prepare(self, variant: Variant, frozen: list[int], activations: Any) -> None:
+        """Take on a client's modes and frozen weights."""
+        if self.device is None:
+            self.device = device = device_of(activations)
+            self._model._apply(lambda tensor: tensor if tensor.is_meta else tensor.to(device))
+        if self._setting != (variant, frozen):
+            self._setting = (variant, frozen)
+            in_eval = set(variant.form["eval"])
+            for index, module in enumerate(self.modules.values()):
+                module.training = index not in in_eval
+            for index, weight in enumerate(self.weights):
+                weight.requires_grad_(index not in frozen)
+
+    def state(self) -> dict[str, Tensor]:
+        """Return the body's entries of the model's `state_dict`."""
+        state = self._model.state_dict()
+        return {key: state[key] for key in self.program.body_keys}
+
+
+class Session:
+    """The body's side of a turn. Gradients and optimizer state belong to the turn.
+
+    `after_step` is called between the client's optimizer step and its next request, which is
+    when another client may use the same body.
+    """
+
+    def __init__(
+        self,
+        body: Body,
+        seed: int,
+        meter: Meter,
+        factory: OptimizerFactory | None = None,
+        after_step: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.body = body
+        self._meter = meter
+        self._stream = Stream(seed)
+        self._factory = factory
+        self._after_step = after_step
+        self._variant: Variant | None = None
+        self._frozen: list[int] = []
+        self._graphs: dict[int, tuple[list[Tensor], list[Tensor]]] = {}
+        self._computed: dict[int, dict[int, Tensor]] = {}
+        self._gradients: dict[int, Tensor] = {}
+        self._optimizers: dict[int, Optimizer] = {}
+        self._failure: str | None = None
+
+    def serve(self, request: Frame) -> Frame:
+        """Answer a request. After a failed update, the session answers nothing else."""
+        message = decode(request)
+        try:
+            with torch.inference_mode(False):
+                self._apply_updates(message.get("updates", []))
+                answer = self._ANSWERS[message["op"]](self, message)
+        except Exception as error:
+            answer = {"error": f"The body failed: {one_line(error)}"}
+        reply = encode(answer)
+        self._meter.count(request, reply)
+        return reply
+
+    def close(self) -> None:
+        """Free what the turn held."""
+        self._stream.finish()
+        for held in (self._graphs, self._computed, self._gradients, self._optimizers):
+            held.clear()
+
+    def _forward(self, request: Message) -> Message:
+        if "form" in request:
+            self._variant = self.body.program.variant(request["form"])
+            if self._variant.digest != request["digest"]:
+                raise SplitError("the client's model differs from the server's: run the same code")
+        variant = self._variant
+        if variant is None:
+            raise SplitError("the first call of a turn must give its form")
+        self.body.prepare(variant, self._frozen, request["activations"])
+        activations = replace(request["activations"], Tensor, self._to_device)
+        arrived = find(activations, Tensor)
+        inputs = [arrived[index].requires_grad_() for index in request.get("tracked", [])]
+        call, lower = request.get("call"), request.get("autocast")
+        device_type = device_of(activations).type
+        with (
+            torch.set_grad_enabled(call is not None),
+            torch.autocast(device_type, lower) if lower else nullcontext(),
+        ):
+            results = variant.run_body(self.body.modules, activations, self._stream)
+            if "loss" in request:
+                results = [LOSSES[request["loss"]](results[0], self._to_device(request["labels"]))]
+        tensors = find(results, Tensor)
+        tracked = [index for index, tensor in enumerate(tensors) if tensor.requires_grad]
+        if call is None or not tracked:
+            return {"activations": results}
+        self._graphs[call] = (inputs, [tensors[index] for index in tracked])
+        if "loss" in request:
+            start = {"call": call, "gradients": [torch.ones_like(tensors[0])]}
+            return {"activations": results, "tracked": tracked} | self._backward(start)
+        return {"activations": results, "tracked": tracked}
+
+    def _backward(self, request: Message) -> Message:
+        call, keep = request["call"], request.get("keep", False)
+        if call not in self._graphs:
+            raise SplitError("backward ran twice: pass retain_graph=True the first time")
+        inputs, outputs = self._graphs[call] if keep else self._graphs.pop(call)
+        pairs = [
+            (o, g) for o, g in zip(outputs, request["gradients"], strict=True) if g is not None
+        ]
+        trained = {i: weight for i, weight in enumerate(self.body.weights) if weight.requires_grad}
+        blocks = self._variant and self._variant.body.has_blocks  # These may recompute dropout.
+        with holding(self._stream) if blocks else nullcontext():
+            gradients = torch.autograd.grad(
+                [output for output, _ in pairs],
+                [*inputs, *trained.values()],
+                [self._to_device(gradient) for _, gradient in pairs],
+                retain_graph=keep,
+                allow_unused=True,
+            )
+        of_weights = zip(trained, gradients[len(inputs) :], strict=True)
+        computed = self._computed[call] = {i: g for i, g in of_weights if g is not None}
+        reply: Message = {"gradients": list(gradients[: len(inputs)])}
+        if missed := [index for index in range(len(self.body.weights)) if index not in computed]:
+            reply["missed"] = missed
+        return reply
+
+    def _norms(self, request: Message) -> Message:
+        gradients = self._gradients.items()
+        norms = [torch.linalg.vector_norm(g, request["order"]).double() for _, g in gradients]
+        return {"weights": list(self._gradients), "norms": torch.stack(norms)}
+
+    def _flush(self, _: Message) -> Message:
+        return {}
+
+    _ANSWERS: Mapping[str, Callable[["Session", Message], Message]] = {
+        "forward": _forward,
+        "backward": _backward,
+        "norms": _norms,
+        "flush": _flush,
+    }
+
+    def _apply_updates(self, updates: list[list[Any]]) -> None:
+        if self._failure:
+            raise SplitError(self._failure)
+        try:
+            for update in updates:
+                self._apply(update)
+        except Exception as error:
+            self._failure = one_line(error)
+            raise
+        if any(update[0] == "step" for update in updates):
+            self._after_step()
+
+    def _apply(self, update: list[Any]) -> None:
+        gradients = self._gradients
+        match update:
+            case ["freeze", indices]:
+                self._frozen = indices
+            case ["release", call]:
+                self._graphs.pop(call, None)
+                self._computed.pop(call, None)
+            case ["accumulate", call]:
+                # Never in place: autograd may hand out one tensor as several gradients.
+                for index, new in self._computed.pop(call).items():
+                    gradients[index] = gradients[index] + new if index in gradients else new
+            case ["drop"]:
+                gradients.clear()
+            case ["drop", indices]:
+                self._gradients = {i: g for i, g in gradients.items() if i not in indices}
+            case ["mul" | "div" | "clamp" | "zeros_like" as function, operands, indices]:
+                for index in gradients.keys() & indices:
+                    gradients[index] = getattr(torch, function)(gradients[index], *operands)
+            case ["optimizer", number, kind, groups]:
+                current = self._optimizers.get(number)
+                self._optimizers[number] = mirror(current, kind, groups, self.body.weights)
+            case ["step", number]:
+                self._step(number)
+            case _:
+                raise SplitError("the client sent an update of an unknown kind")
+
+    def _step(self, number: int) -> None:
+        if self._factory and number not in self._optimizers:
+            self._optimizers[number] = self._factory(self.body.weights)
+        for index, weight in enumerate(self.body.weights):
+            weight.grad = _laid_out_like(self._gradients.get(index), weight)
+        self._optimizers[number].step()
+        for weight in self.body.weights:
+            weight.grad = None
+
+    def _to_device(self, tensor: Tensor) -> Tensor:
+        tensor = tensor.to(self.body.device)
+        return tensor.clone() if tensor.is_inference() else tensor
+
+
+def _laid_out_like(gradient: Tensor | None, weight: nn.Parameter) -> Tensor | None:
+    """Fused optimizers assume that a gradient has its weight's strides."""
+    if gradient is None or gradient.is_sparse or gradient.stride() == weight.stride():
+        return gradient
+    return torch.empty_like(weight).copy_(gradient)

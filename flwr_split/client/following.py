@@ -1,0 +1,104 @@
+"""Makes the body step when, and as, the optimizer in the user's loop does."""
+
+import weakref
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from flwr_split.client.remote import RemoteBody
+from flwr_split.errors import SplitError
+from flwr_split.nested import replace
+
+_followers: "weakref.WeakValueDictionary[int, Follower]" = weakref.WeakValueDictionary()
+"""By the id of each parameter of an attached model."""
+
+
+class Follower:
+    """Watches the optimizers of one attached model.
+
+    With `own_optimizer` the server has an optimizer of its own and needs only the moment.
+    """
+
+    def __init__(self, model: nn.Module, body: RemoteBody, own_optimizer: bool) -> None:
+        self._body = body
+        self._own_optimizer = own_optimizer
+        self._weights = list(model.parameters())  # Keeps their ids from being reused.
+        self._numbers = {id(weight): number for number, weight in enumerate(body.weights)}
+        self._optimizers: list[Optimizer] = []
+        self._told: dict[int, list[dict[str, Any]]] = {}
+        self._hidden: list[tuple[nn.Parameter, Tensor | None]] = []
+        for weight in self._weights:
+            _followers[id(weight)] = self
+
+    def before_step(self, optimizer: Optimizer, has_closure: bool) -> None:
+        """Queue the body's step, and keep the optimizer away from the stand-ins."""
+        groups = [self._body_group(group) for group in optimizer.param_groups]
+        groups = [group for group in groups if group["params"]]
+        if not groups and not self._own_optimizer:
+            return
+        self._check(optimizer, has_closure)
+        if optimizer not in self._optimizers:
+            self._optimizers.append(optimizer)
+            optimizer.register_step_post_hook(self._after_step)
+            optimizer.register_state_dict_pre_hook(_refuse_state_dict)
+        body = self._body
+        body.notice_dropped_gradients()
+        if self._own_optimizer:
+            body.update("step", 0)
+            for weight in body.weights:
+                weight.grad = None
+            return
+        number = self._optimizers.index(optimizer)
+        if self._told.get(number) != groups:
+            self._told[number] = groups
+            body.update("optimizer", number, type(optimizer).__name__, groups)
+        body.update("step", number)
+        self._hidden = [(weight, weight.grad) for weight in body.weights]
+        for weight in body.weights:
+            weight.grad = None
+
+    def _after_step(self, *_: object) -> None:
+        for weight, gradient in self._hidden:
+            weight.grad = gradient
+        self._hidden = []
+
+    def _body_group(self, group: dict[str, Any]) -> dict[str, Any]:
+        settings = {k: v for k, v in group.items() if k not in ("params", "param_names")}
+        numbers = [self._numbers[id(w)] for w in group["params"] if id(w) in self._numbers]
+        return replace(settings, Tensor, Tensor.tolist) | {"params": numbers}
+
+    def _check(self, optimizer: Optimizer, has_closure: bool) -> None:
+        name = type(optimizer).__name__
+        if has_closure:
+            raise SplitError(
+                f"The body cannot follow {name}.step(closure): compute the loss, call backward, "
+                "then call step()."
+            )
+        if getattr(optimizer, "found_inf", None) is not None:
+            raise SplitError("The body cannot follow GradScaler with fused=True: drop fused.")
+        if not self._own_optimizer and getattr(torch.optim, name, None) is not type(optimizer):
+            raise SplitError(
+                f"The body cannot follow {name}, which is not in torch.optim: give the strategy "
+                f"its own with optimizer=lambda params: {name}(params, ...)."
+            )
+
+
+def _before_any_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    weights = (weight for group in optimizer.param_groups for weight in group["params"])
+    has_closure = any(value is not None for value in (*args[1:], kwargs.get("closure")))
+    for follower in {_followers.get(id(weight)) for weight in weights}:
+        if follower:
+            follower.before_step(optimizer, has_closure)
+
+
+def _refuse_state_dict(_: Optimizer) -> NoReturn:
+    raise SplitError(
+        "optimizer.state_dict() would lack the body's state, which is on the server and lasts "
+        "one turn: start each turn with a new optimizer."
+    )
+
+
+register_optimizer_step_pre_hook(_before_any_step)

@@ -1,0 +1,115 @@
+"""`split_mod` and `attach`: all that a ClientApp needs."""
+
+import logging
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import closing, nullcontext
+from contextvars import ContextVar
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from flwr.app import Context, Message, MessageType, RecordDict
+from flwr.common import log
+from torch import nn
+
+from flwr_split.client.attachment import Attachment
+from flwr_split.client.turn import LocalTurn, NetworkTurn, Turn
+from flwr_split.errors import SplitError
+from flwr_split.hardware import using_threads
+from flwr_split.link import Invitation
+from flwr_split.messages import NOTE, Failure, Hello, Ticket
+from flwr_split.randomness import HOST, Stream, holding
+
+Model = TypeVar("Model", bound=nn.Module)
+Handler = Callable[[Message, Context], Message]
+
+_turn: ContextVar[Turn | None] = ContextVar("turn", default=None)
+
+
+def split_mod(msg: Message, context: Context, call_next: Handler) -> Message:
+    """Let a ClientApp take part in split learning. It goes first among the app's mods.
+
+    Messages from other strategies pass through unchanged.
+    """
+    if Hello.read(msg.content):
+        partition, partitions = map(context.node_config.get, ("partition-id", "num-partitions"))
+        answer = Hello(
+            None if partition is None else int(partition),
+            None if partitions is None else int(partitions),
+            torch.cuda.is_available(),
+        )
+        return Message(answer.write(RecordDict()), reply_to=msg)
+    ticket = Ticket.read(msg.content)
+    if ticket is None:
+        return call_next(msg, context)
+    del msg.content[NOTE]  # It holds the token, which the user's code might log.
+    try:
+        return _take_turn(ticket, msg, context, call_next)
+    except SplitError as error:
+        reason = f"{error}{_place_in_app(error)}"
+        if not ticket.simulated:
+            log(logging.ERROR, "%s", reason)
+        return Message(Failure(reason).write(RecordDict()), reply_to=msg)
+
+
+def attach(model: Model, msg: Message) -> Model:
+    """Load this turn's weights into a model, and have its body run on the server.
+
+    The model is changed in place, until the handler returns. It is called, trained and moved
+    to a device as before; its `state_dict()` holds the head and tail only. On a real SuperNode
+    this waits for the client's turn, so load data first. Under a strategy that does not split,
+    such as FedAvg, it only loads the weights.
+    """
+    if turn := _turn.get():
+        turn.attach(model)
+    elif NOTE in msg.content:
+        raise SplitError("attach needs the mod: write ClientApp(mods=[split_mod]).")
+    else:
+        model.load_state_dict(next(iter(msg.content.array_records.values())).to_torch_state_dict())
+    return model
+
+
+def current_attachment() -> Attachment:
+    """Return what `attach` made in this handler."""
+    turn = _turn.get()
+    if turn is None or turn.attachment is None:
+        raise SplitError("No model is attached: call attach(model, msg) first.")
+    return turn.attachment
+
+
+def _take_turn(ticket: Ticket, msg: Message, context: Context, call_next: Handler) -> Message:
+    # The server knows the seed. So a real site is seeded only if it plays a partition, and
+    # even then not in NumPy, from which Flower's privacy mods draw their noise.
+    seeded = ticket.simulated or "partition-id" in context.node_config
+    stream = Stream(ticket.loop_seed, torch_only=not ticket.simulated) if seeded else HOST
+    with (
+        stream if seeded else holding(HOST),
+        using_threads(ticket.threads) if ticket.threads else nullcontext(),
+        # A backward pass waits on the link, which must not block autograd's shared GPU threads.
+        torch.autograd.set_multithreading_enabled(False),
+        closing(
+            NetworkTurn(ticket, Invitation(**ticket.invitation), stream)
+            if ticket.invitation
+            else LocalTurn(ticket, msg.content, stream)
+        ) as turn,
+    ):
+        msg.content[ticket.arrays_key] = turn.head
+        token = _turn.set(turn)
+        try:
+            reply = call_next(msg, context)
+        finally:
+            _turn.reset(token)
+        if not reply.has_error():
+            turn.finish(reply.content, msg.metadata.message_type.startswith(MessageType.TRAIN))
+        return reply
+
+
+def _place_in_app(error: BaseException) -> str:
+    """Name the line of the user's code that led to an error, in place of a traceback."""
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in ("flwr_split", "flwr", "torch", *sys.stdlib_module_names):
+            return f" ({Path(frame.f_code.co_filename).name}, line {line})"
+    return ""

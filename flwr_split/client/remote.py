@@ -1,0 +1,186 @@
+"""The client's handle on the body: calls it under autograd and tells it what the loop did."""
+
+import itertools
+import weakref
+from collections import deque
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from flwr_split.client.standins import GradientStandIn
+from flwr_split.cut import Variant
+from flwr_split.cut.program import device_of
+from flwr_split.errors import SplitError
+from flwr_split.link import Link, Message
+from flwr_split.nested import find, replace
+from flwr_split.randomness import holding
+
+
+class RemoteBody:
+    """The body behind a link. Updates wait here and travel with the next request."""
+
+    def __init__(self, link: Link, weights: dict[str, nn.Parameter]) -> None:
+        self.weights = list(weights.values())
+        self._link: Link | None = link
+        self._gradients = [
+            GradientStandIn(weight, key=key, body=self, number=number)
+            for number, (key, weight) in enumerate(weights.items())
+        ]
+        self._has_gradient: set[int] = set()
+        self._updates: list[list[Any]] = []
+        self._unreachable: deque[int] = deque()  # Filled by the garbage collector.
+        self._open_calls: set[int] = set()
+        self._call_numbers = itertools.count()
+        self._variant: Variant | None = None
+        self._frozen: list[int] = []
+        self._norms: dict[float, dict[int, float]] = {}
+
+    def call(self, variant: Variant, activations: list[Any], **loss: Any) -> list[Any]:
+        """Return the body's results. With `loss` and `labels`, the result is that loss."""
+        frozen = [number for number, w in enumerate(self.weights) if not w.requires_grad]
+        if frozen != self._frozen:
+            self._frozen = frozen
+            self.update("freeze", frozen)
+        request: Message = {"op": "forward", "activations": activations, **loss}
+        if variant is not self._variant:
+            request |= {"form": variant.form, "digest": variant.digest}
+        device = device_of(activations)
+        if torch.is_autocast_enabled(device.type):
+            request["autocast"] = torch.get_autocast_dtype(device.type)
+        sent = find(activations, Tensor)
+        tracked = [index for index, tensor in enumerate(sent) if tensor.requires_grad]
+        if torch.is_grad_enabled():
+            request |= {"call": next(self._call_numbers), "tracked": tracked}
+        self._variant = None  # Stays so if the request fails.
+        reply = self._request(request, device)
+        self._variant = variant
+        if "tracked" not in reply:
+            return reply["activations"]
+        call = _Call(self, request["call"], reply)
+        self._open_calls.add(call.number)
+        weakref.finalize(call, self._unreachable.append, call.number)
+        # This leaf gets a gradient exactly when autograd accumulates into weights.
+        anchor = torch.empty(0, requires_grad=True)
+        anchor.register_post_accumulate_grad_hook(call.accumulate)
+        results = find(reply["activations"], Tensor)
+        outputs = [results[index] for index in reply["tracked"]]
+        linked = _Linked.apply(call, outputs, anchor, *(sent[index] for index in tracked))
+        by_identity = {id(output): new for output, new in zip(outputs, linked, strict=True)}
+        return replace(reply["activations"], Tensor, lambda t: by_identity.get(id(t), t))
+
+    def backward(self, call: int, gradients: list[Tensor | None], keep: bool) -> Message:
+        """Send the gradients of a call's results, and return the reply."""
+        request = {"op": "backward", "call": call, "gradients": gradients}
+        return self._request(request | ({"keep": True} if keep else {}), device_of(gradients))
+
+    def accumulate(self, call: int, missed: list[int], finished: bool) -> None:
+        """Add a call's gradients to those of the weights, but for the `missed` ones."""
+        self.notice_dropped_gradients()
+        self.update("accumulate", call)
+        self._norms.clear()
+        if finished:
+            self._open_calls.discard(call)
+        for number in set(range(len(self.weights))) - set(missed) - self._has_gradient:
+            self.weights[number].grad = self._gradients[number]
+            self._has_gradient.add(number)
+
+    def notice_dropped_gradients(self) -> None:
+        """Pass on what `zero_grad` did."""
+        dropped = []
+        for number, weight in enumerate(self.weights):
+            gradient = weight.grad
+            if gradient is None:
+                dropped += [number] * (number in self._has_gradient)
+            elif not isinstance(gradient, GradientStandIn) or gradient.number != number:
+                self._gradients[number]._refuse("an assignment")
+        if dropped:
+            self._has_gradient.difference_update(dropped)
+            self.update("drop", *([dropped] if self._has_gradient else []))
+
+    def norm(self, number: int, order: float) -> float:
+        """Return the norm of a weight's gradient. One request fetches those of all weights."""
+        if number not in self._norms.get(order, ()):
+            reply = self._request({"op": "norms", "order": order}, torch.device("cpu"))
+            self._norms[order] = dict(zip(reply["weights"], reply["norms"].tolist(), strict=True))
+        return self._norms[order][number]
+
+    def change_gradient(self, number: int, function: str, operands: list[float | None]) -> None:
+        """Apply a function with scalar operands to a weight's gradient."""
+        last = self._updates[-1] if self._updates else []
+        if last[:2] == [function, operands] and number not in last[2]:
+            last[2].append(number)
+        else:
+            self.update(function, operands, [number])
+        for norms in self._norms.values():
+            norms.pop(number, None)
+
+    def update(self, *update: Any) -> None:
+        """Queue an update of the body's gradients, weights or optimizer."""
+        self._check_open()
+        self._updates.append(list(update))
+
+    def flush(self) -> None:
+        """Send the updates that are waiting."""
+        if self._updates:
+            self._request({"op": "flush"}, torch.device("cpu"))
+
+    def close(self) -> None:
+        """End the turn."""
+        self._link = None
+
+    def _check_open(self) -> Link:
+        if self._link is None:
+            raise SplitError("This model's turn is over: call attach again for each message.")
+        return self._link
+
+    def _request(self, request: Message, device: torch.device) -> Message:
+        link = self._check_open()
+        while self._unreachable:
+            if (call := self._unreachable.popleft()) in self._open_calls:
+                self._open_calls.remove(call)
+                self.update("release", call)
+        if self._updates:
+            request["updates"], self._updates = self._updates, []
+        with holding(None):
+            reply = link.request(request)
+        return replace(reply, Tensor, lambda tensor: tensor.to(device))
+
+
+class _Call:
+    """A call of the body whose graph the server keeps for as long as this object lives."""
+
+    def __init__(self, body: RemoteBody, number: int, reply: Message) -> None:
+        self.body = body
+        self.number = number
+        # A server that computed the loss has run the backward pass already.
+        self._early: list[Tensor | None] | None = reply.get("gradients")
+        self._missed: list[int] = reply.get("missed", [])
+        self._finished = True
+
+    def backward(self, gradients: list[Tensor | None]) -> list[Tensor | None]:
+        if self._early is not None:
+            return self._early
+        keep = torch._C._autograd._get_current_graph_task_keep_graph()
+        reply = self.body.backward(self.number, gradients, keep)
+        self._missed, self._finished = reply.get("missed", []), not keep
+        return reply["gradients"]
+
+    def accumulate(self, _: Tensor) -> None:
+        self.body.accumulate(self.number, self._missed, self._finished)
+
+
+class _Linked(torch.autograd.Function):
+    """Puts the body's results into the client's autograd graph."""
+
+    @staticmethod
+    def forward(ctx: Any, call: _Call, outputs: list[Tensor], *_: Tensor) -> tuple[Tensor, ...]:
+        ctx.call = call
+        ctx.set_materialize_grads(False)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise SplitError("Second derivatives cannot cross the link: drop create_graph=True.")
+        return None, None, torch.empty(0), *ctx.call.backward(list(gradients))

@@ -1,0 +1,156 @@
+"""A client's side of one turn."""
+
+from typing import Any
+
+from flwr.app import ArrayRecord, RecordDict
+from torch import nn
+
+from flwr_split.body import Body, Session, find_factory
+from flwr_split.client.attachment import Attachment
+from flwr_split.cut import Program
+from flwr_split.errors import SplitError
+from flwr_split.flower import AwaitedArrays
+from flwr_split.link import Invitation, Link, Meter, RemoteEndpoint
+from flwr_split.messages import BODY, Receipt, Ticket, select
+from flwr_split.randomness import Stream, holding
+
+
+class Turn:
+    """Attaches the user's model, and hands in the result. Subclasses provide the link."""
+
+    def __init__(self, ticket: Ticket, head: ArrayRecord, stream: Stream) -> None:
+        self.head = head
+        self.attachment: Attachment | None = None
+        self._ticket = ticket
+        self._stream = stream
+
+    def attach(self, model: nn.Module) -> None:
+        """Load the head and tail into the model, and put its body behind the link."""
+        if self.attachment:
+            raise SplitError("attach was called twice for one message: keep the first model.")
+        if isinstance(getattr(vars(model).get("forward"), "__self__", None), Attachment):
+            raise SplitError("Another client has this model: build a new one in each handler.")
+        program = Program(model, **self._ticket.plan)
+        self._compare(program)
+        model.load_state_dict(self.head.to_torch_state_dict(), strict=False)
+        link = self._link_for(program)
+        self.attachment = Attachment(model, program, link, self._stream, self._ticket.own_optimizer)
+
+    def finish(self, content: RecordDict, training: bool) -> None:
+        """Complete the body's work, and put the turn's result where the server expects it."""
+        if self.attachment:
+            self.attachment.body.flush()
+        head = None
+        weight = next(
+            (r.get(self._ticket.weight_key) for r in content.metric_records.values()), None
+        )
+        if not isinstance(weight, int | float) or not 0 <= weight < float("inf"):
+            raise SplitError(
+                f"The reply needs a MetricRecord with the sample count under "
+                f"{self._ticket.weight_key!r}, as for FedAvg."
+            )
+        records = [content.pop(key) for key in list(content.array_records)] if training else []
+        if training and weight:
+            head = self._checked_head(records)
+        self._hand_in(content, head, weight)
+
+    def close(self) -> None:
+        """Give the model back."""
+        if self.attachment:
+            self.attachment.undo()
+
+    def _link_for(self, program: Program) -> Link:
+        raise NotImplementedError
+
+    def _hand_in(self, content: RecordDict, head: ArrayRecord | None, weight: float) -> None:
+        raise NotImplementedError
+
+    def _compare(self, program: Program) -> None:
+        ours, theirs = program.settings(), self._ticket.settings
+        # Settings that only one side knows come from different torch versions.
+        names = [*program.keys, *self._ticket.keys, *(name for name in ours if name in theirs)]
+        for name in names:
+            if ours.get(name) != theirs.get(name):
+                raise SplitError(
+                    f"The client's model differs from the server's: {name} is "
+                    f"{ours.get(name, 'missing')} here and {theirs.get(name, 'missing')} there. "
+                    "Build both in the same way."
+                )
+        if program.digest != self._ticket.digest:
+            raise SplitError(
+                "The client's model has another forward pass than the server's: build both in "
+                "the same way."
+            )
+
+    def _checked_head(self, records: list[Any]) -> ArrayRecord:
+        if self._ticket.plan["cut"] and not self.attachment:
+            raise SplitError("The ClientApp trained without attach: use attach(Net(), msg).")
+        if len(records) != 1 or set(records[0]) != set(self.head):
+            raise SplitError(
+                "The reply needs exactly one ArrayRecord, made from the attached model's "
+                "state_dict()."
+            )
+        return select(records[0], list(self.head))
+
+
+class LocalTurn(Turn):
+    """A simulated turn, with the body in this process."""
+
+    def __init__(self, ticket: Ticket, content: RecordDict, stream: Stream) -> None:
+        super().__init__(ticket, content.array_records[ticket.arrays_key], stream)
+        self._body: Any = content.pop(BODY)
+        self._session: Session | None = None
+        self._meter = Meter()
+
+    def close(self) -> None:
+        """Give the model back and free the body."""
+        super().close()
+        if self._session:
+            self._session.close()
+
+    def _link_for(self, program: Program) -> Link:
+        ticket = self._ticket
+        factory = find_factory(ticket.factory) if ticket.factory else None
+        body = Body(program, self._body.to_torch_state_dict())
+        self._session = Session(body, ticket.body_seed or 0, self._meter, factory)
+        return Link(self._session)
+
+    def _hand_in(self, content: RecordDict, head: ArrayRecord | None, weight: float) -> None:
+        session = self._session
+        if head is not None:
+            content[self._ticket.arrays_key] = head
+            content[BODY] = ArrayRecord(session.body.state()) if session else self._body
+        Receipt(weight, dict(self._meter.up), dict(self._meter.down)).write(content)
+
+
+class NetworkTurn(Turn):
+    """A turn against the server's body. It dials at once, and waits when it needs the head."""
+
+    def __init__(self, ticket: Ticket, invitation: Invitation, stream: Stream) -> None:
+        super().__init__(ticket, AwaitedArrays(self._begin), stream)
+        self._link = Link(RemoteEndpoint(invitation))
+        try:
+            self._request({"op": "arrive"})
+        except SplitError:
+            self._link.close()
+            raise
+
+    def close(self) -> None:
+        """Give the model back and hang up."""
+        super().close()
+        self._link.close()
+
+    def _begin(self) -> ArrayRecord:
+        return ArrayRecord(self._request({"op": "begin"})["weights"])
+
+    def _link_for(self, program: Program) -> Link:
+        return self._link
+
+    def _hand_in(self, content: RecordDict, head: ArrayRecord | None, weight: float) -> None:
+        len(self.head)  # Waits for the turn, if the handler never asked for the head.
+        weights = None if head is None else head.to_torch_state_dict()
+        self._request({"op": "end", "weights": weights, "weight": weight})
+
+    def _request(self, request: dict[str, Any]) -> dict[str, Any]:
+        with holding(None):
+            return self._link.request(request)

@@ -1,0 +1,38 @@
+"""Shares this machine's cores and GPUs among lanes."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+
+def cores() -> int:
+    """Return the number of cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def threads_per(lanes: int) -> int:
+    """Return each lane's share of the cores.
+
+    It ignores how many workers there are, because a thread count changes the order of sums
+    and with it the last bits of the weights.
+    """
+    return max(1, cores() // lanes)
+
+
+def device_for(lane: int) -> torch.device:
+    """Return a lane's device: the visible GPUs in turn, or the CPU."""
+    gpus = torch.cuda.device_count()
+    return torch.device("cuda", lane % gpus) if gpus else torch.device("cpu")
+
+
+@contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    """Limit torch's threads, for the calling thread, within the block."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(min(count, cores()))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

@@ -1,0 +1,100 @@
+"""What client and server put into Flower messages, beside the user's own records."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from flwr.app import ArrayRecord, ConfigRecord, RecordDict
+
+from flwr_split.errors import SplitError
+from flwr_split.link import Frame, decode, encode
+
+NOTE = "flwr-split"
+BODY = "flwr-split.body"
+"""The body on its way to and from a simulation worker. It is never sent to a real SuperNode."""
+
+VERSION = 1
+
+
+class Note:
+    """A dataclass that travels in a message's `NOTE` record."""
+
+    def to_bytes(self) -> bytes:
+        """Encode the note as the link would."""
+        return encode(vars(self)).to_bytes()
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        """Decode what `to_bytes` returned."""
+        return cls(**decode(Frame.from_bytes(data)))
+
+    def write(self, content: RecordDict) -> RecordDict:
+        """Add the note to a message's content, and return that."""
+        kind = type(self).__name__
+        content[NOTE] = ConfigRecord({"version": VERSION, "kind": kind, "data": self.to_bytes()})
+        return content
+
+    @classmethod
+    def read(cls, content: RecordDict) -> Self | None:
+        """Return the content's note, if it has one of this kind."""
+        record: Any = content.get(NOTE)
+        if record is None or record["kind"] != cls.__name__:
+            return None
+        if record["version"] != VERSION:
+            raise SplitError("Client and server speak different protocols: update flwr-split.")
+        return cls.from_bytes(record["data"])
+
+
+@dataclass
+class Hello(Note):
+    """Asks a node who it is; the answer has the same form."""
+
+    partition: int | None = None
+    partitions: int | None = None
+    has_gpu: bool = False
+
+
+@dataclass
+class Ticket(Note):
+    """Tells a client all about its turn. With no `invitation`, the body runs locally."""
+
+    plan: dict[str, Any]  # The arguments of `Program`.
+    digest: str
+    keys: list[str]
+    settings: dict[str, str]
+    arrays_key: str
+    weight_key: str
+    own_optimizer: bool
+    factory: dict[str, Any] | None
+    loop_seed: int
+    body_seed: int | None
+    simulated: bool
+    threads: int | None
+    together: bool  # The lane's clients must all run at once.
+    invitation: dict[str, str] | None
+
+
+@dataclass
+class Receipt(Note):
+    """Reports a local turn's sample count, and what its meter counted."""
+
+    weight: float
+    up: dict[str, int]
+    down: dict[str, int]
+
+
+@dataclass
+class Failure(Note):
+    """Reports, in one line, why a turn failed."""
+
+    reason: str
+
+
+def select(arrays: ArrayRecord, keys: list[str]) -> ArrayRecord:
+    """Return some of a record's arrays, without copying them."""
+    return ArrayRecord({key: arrays[key] for key in keys})
+
+
+def payload_bytes(arrays: ArrayRecord) -> int:
+    """Return the size of the arrays' values."""
+    return sum(int(np.prod(a.shape)) * np.dtype(a.dtype).itemsize for a in arrays.values())
