@@ -1,0 +1,5 @@
+"""The `flwr-split` command."""
+
+from flwr_split.cli.main import main
+
+__all__ = ["main"]

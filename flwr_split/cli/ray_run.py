@@ -1,0 +1,70 @@
+"""`flwr-split run --ray`: the built-in app through `flwr run`, on workers sized to the machine."""
+
+import importlib.util
+import math
+import os
+import re
+import signal
+import subprocess
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+import torch
+
+from flwr_split.app.config import RunConfig
+from flwr_split.cli.superlink import own_superlink
+from flwr_split.errors import missing_extra
+from flwr_split.hardware import cores
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_FLOWERS_OWN = re.compile(
+    r"\s*$|INFO\s*:|.*Successfully (started run|installed)|.*default simulated SuperNodes changed"
+)
+
+
+def run_on_ray(config: RunConfig, nodes: int, workers: int | None) -> int:
+    """Run to the end, stop everything that was started, and return the exit status."""
+    if importlib.util.find_spec("ray") is None:
+        raise missing_extra("ray", "simulation")
+    for stop in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):
+        signal.signal(stop, signal.default_int_handler)
+    # The SuperLink's home is not the user's, so "~" is expanded here.
+    paths = {key: config.as_dict()[key] for key in ("dataset", "output-dir")}
+    expanded = {key: str(Path(path).expanduser()) for key, path in paths.items() if path[:1] == "~"}
+    federation = size_workers(config, nodes, workers, cores(), torch.cuda.device_count())
+    # The user's model may be in the working directory.
+    search = [os.environ.get("PYTHONPATH"), str(Path.cwd()) if ":" in config.model else None]
+    with own_superlink("--simulation", PYTHONPATH=os.pathsep.join(filter(None, search))) as link:
+        app = _write_app(link.home / "app", config.as_dict() | expanded)
+        arguments = ("run", str(app), "--stream", "--federation-config", federation)
+        run = link.start("flwr", *arguments, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        for raw in run.stdout or ():
+            link.note_descendants()
+            line = _COLOUR.sub("", raw.decode(errors="replace"))
+            if not _FLOWERS_OWN.match(line):
+                print(line, end="", flush=True)
+        return int(link.last_status() != "finished:completed")
+
+
+def size_workers(config: RunConfig, nodes: int, workers: int | None, cpus: int, gpus: int) -> str:
+    """Return the `--federation-config` that gives each lane a worker, up to one for each core."""
+    needed = nodes if config.interleave == "batch" else 1
+    workers = max(needed, workers or min(cpus, config.lanes(nodes)))
+    settings = f"num-supernodes={nodes} client-resources-num-cpus=1 init-args-num-cpus={workers}"
+    if not gpus:
+        return settings
+    # Ray packs fractions onto one GPU until it is full, and counts in ten-thousandths.
+    share = math.floor(10_000 / math.ceil(workers / gpus)) / 10_000
+    return f"{settings} client-resources-num-gpus={share}"
+
+
+def _write_app(folder: Path, run_config: dict[str, Any]) -> Path:
+    """Write a Flower App that points at the installed package."""
+    components = {f"{side}app": f"flwr_split.app.{side}_app:app" for side in ("server", "client")}
+    app = {"publisher": "flwr-split", "components": components, "config": run_config}
+    project = {"name": "flwr-split-run", "version": "1.0.0", "description": "", "license": ""}
+    folder.mkdir()
+    text = tomli_w.dumps({"project": project, "tool": {"flwr": {"app": app}}})
+    (folder / "pyproject.toml").write_text(text, encoding="utf-8")
+    return folder
