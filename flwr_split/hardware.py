@@ -1,6 +1,9 @@
 """Shares this machine's cores and GPUs among lanes."""
 
+import ctypes
+import functools
 import os
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -36,3 +39,15 @@ def using_threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+@functools.cache
+def keep_freed_memory() -> None:
+    """Stop glibc from returning each step's tensors to the system, only to fault them in again.
+
+    This changes the whole process, so it is for the built-in app alone.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+        for option, megabytes in ((trim_threshold, 512), (top_pad, 64), (mmap_threshold, 32)):
+            ctypes.CDLL(None).mallopt(option, megabytes << 20)

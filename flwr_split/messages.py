@@ -52,6 +52,7 @@ class Hello(Note):
     partition: int | None = None
     partitions: int | None = None
     has_gpu: bool = False
+    threads: int = 1
 
 
 @dataclass

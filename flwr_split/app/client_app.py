@@ -13,7 +13,7 @@ from flwr_split.app.task import Task, build_model
 from flwr_split.client import attach, split_mod
 from flwr_split.data import Dataset, Samples, load, partition
 from flwr_split.errors import ConfigError, SplitError
-from flwr_split.hardware import device_for
+from flwr_split.hardware import device_for, keep_freed_memory
 from flwr_split.messages import Failure
 
 app = ClientApp(mods=[split_mod])
@@ -33,6 +33,7 @@ def describe(msg: Message, context: Context) -> Message:
 @app.train()
 def train(msg: Message, context: Context) -> Message:
     """Take one turn."""
+    keep_freed_memory()
     node = _Node(context)
     samples = node.share(node.data.train, node.config.partition)
     model, task = node.attach(msg)

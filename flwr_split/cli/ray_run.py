@@ -19,7 +19,9 @@ from flwr_split.hardware import cores
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _FLOWERS_OWN = re.compile(
-    r"\s*$|INFO\s*:|.*Successfully (started run|installed)|.*default simulated SuperNodes changed"
+    r"\s*$|INFO\s*:|Using SuperLink|.*Successfully (started run|installed)"
+    r"|.*default simulated SuperNodes changed"
+    r"|.*FutureWarning: Tip: In future versions of Ray|  warnings.warn\($|.*Manually terminating"
 )
 
 

@@ -39,6 +39,7 @@ def split_mod(msg: Message, context: Context, call_next: Handler) -> Message:
             None if partition is None else int(partition),
             None if partitions is None else int(partitions),
             torch.cuda.is_available(),
+            torch.get_num_threads(),
         )
         return Message(answer.write(RecordDict()), reply_to=msg)
     ticket = Ticket.read(msg.content)

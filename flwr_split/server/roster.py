@@ -9,8 +9,8 @@ from flwr.common import log
 from flwr.serverapp import Grid
 
 from flwr_split.errors import ConfigError, SplitError
-from flwr_split.flower import is_simulation
-from flwr_split.hardware import device_for
+from flwr_split.flower import SimulationGrid, is_simulation
+from flwr_split.hardware import device_for, threads_per
 from flwr_split.messages import Failure, Hello
 
 _POLL_SECONDS = 0.2
@@ -36,7 +36,7 @@ class Roster:
         self._grid = grid
         self._timeout = timeout
         self._known: dict[int, Client] = {}
-        self._simulated_nodes = 0
+        self._last = Hello()
 
     def clients(self, minimum: int | None) -> list[Client]:
         """Wait for enough nodes and return all that are connected, in order.
@@ -44,10 +44,10 @@ class Roster:
         A simulation waits for all of its nodes, and a deployment for two by default.
         """
         simulated = is_simulation(self._grid)
-        wanted = max(1, self._simulated_nodes) if simulated else minimum or 2
+        wanted = self._last.partitions or 1 if simulated else minimum or 2
         nodes = wait_for_nodes(self._grid, wanted)
         self._greet([node for node in nodes if node not in self._known])
-        if simulated and len(nodes) < self._simulated_nodes:  # Flower is still adding them.
+        if simulated and len(nodes) < (self._last.partitions or 0):  # Flower is still adding them.
             return self.clients(minimum)
         if simulated and len(nodes) < (minimum or 0):
             raise ConfigError(
@@ -57,18 +57,27 @@ class Roster:
         clients = (self._known[node] for node in nodes if node in self._known)
         return sorted(clients, key=lambda client: (client.id, client.node_id))
 
+    def warn_of_idle_hardware(self, lanes: int) -> None:
+        """Name the flag with which Flower's Ray workers would use the whole machine."""
+        if not is_simulation(self._grid) or isinstance(self._grid, SimulationGrid):
+            return
+        advice = "%s: pass --federation-config 'client-resources-%s' to flwr run."
+        if device_for(0).type == "cuda" and not self._last.has_gpu:
+            log(logging.WARNING, advice, "The clients see no GPU", "num-gpus=0.25")
+        elif self._last.threads > (share := threads_per(lanes)):
+            log(logging.WARNING, advice, "More lanes could run at once", f"num-cpus={share}")
+
     def _greet(self, nodes: list[int]) -> None:
         if not nodes:
             return
         # Mods run only for registered handlers, so this poses as a training message.
         messages = [Message(Hello().write(RecordDict()), node, MessageType.TRAIN) for node in nodes]
-        reasons, first, gpus = [], not self._known, False
+        reasons = []
         for reply in self._grid.send_and_receive(messages, timeout=self._timeout):
             if answer := reply.has_content() and Hello.read(reply.content):
                 node = reply.metadata.src_node_id
                 self._known[node] = Client(node, answer.partition)
-                self._simulated_nodes = answer.partitions or 0
-                gpus |= answer.has_gpu
+                self._last = answer
             else:
                 reasons.append(failure_in(reply))
         if missing := sum(node not in self._known for node in nodes):
@@ -80,12 +89,6 @@ class Roster:
             if not self._known:
                 raise SplitError(problem)
             log(logging.WARNING, "%s", problem)
-        if first and not gpus and is_simulation(self._grid) and device_for(0).type == "cuda":
-            log(
-                logging.WARNING,
-                "The clients see no GPU, so they train on the CPU: pass --federation-config "
-                "'client-resources-num-gpus=0.25' (each worker's share of a GPU) to flwr run.",
-            )
 
 
 def wait_for_nodes(grid: Grid, wanted: int) -> list[int]:

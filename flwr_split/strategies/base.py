@@ -141,6 +141,8 @@ class SplitStrategy(FedAvg):
         clients = self._sample(grid, server_round, self.fraction_train, self.min_train_nodes)
         self._aggregator.begin(server_round, arrays, grid)
         self._lanes = self.lanes(server_round, clients) if clients else []
+        if server_round == 1 and clients:
+            cast(_LaneGrid, grid).roster.warn_of_idle_hardware(len(self._lanes))
         return self._messages(MessageType.TRAIN, server_round, arrays, config)
 
     def configure_evaluate(
