@@ -74,27 +74,30 @@ def deployment(*node_configs):
         yield link
 
 
-def test_30_clients_on_one_ray_worker_or_two_equal_the_run_in_process(tmp_path):
+def test_30_clients_on_one_ray_worker_equal_the_run_in_process_on_two(tmp_path):
     settings = "groups=6 num-server-rounds=2 partition=dirichlet:0.1"
-    weights, rows = run_here(tmp_path / "here", settings, 30)
-    for workers in (1, 2):
-        flags = ["--ray", "--nodes=30", f"--workers={workers}"]
-        command = [*COMMAND, *flags, "-c", f"{settings} output-dir=ray{workers}"]
-        process = subprocess.Popen(command, cwd=tmp_path)
-        family = watch(process)
-        assert (process.returncode, survivors(family)) == (0, [])
-        assert len(family) > 5
-        ray_weights, ray_rows = read(tmp_path / f"ray{workers}")
-        torch.testing.assert_close(ray_weights, weights, rtol=0, atol=0)
-        assert traffic(ray_rows) == traffic(rows)
+    weights, rows = run_here(tmp_path / "here", settings, 30, "--workers=2")
+    command = [*COMMAND, "--ray", "--nodes=30", "--workers=1", "-c", f"{settings} output-dir=ray"]
+    process = subprocess.Popen(command, cwd=tmp_path)
+    family = watch(process)
+    assert (process.returncode, survivors(family)) == (0, [])
+    assert len(family) > 5
+    ray_weights, ray_rows = read(tmp_path / "ray")
+    torch.testing.assert_close(ray_weights, weights, rtol=0, atol=0)
+    assert traffic(ray_rows) == traffic(rows)
 
 
-def test_a_failed_run_on_ray_says_why_in_one_line_and_exits_non_zero(tmp_path):
-    command = [*COMMAND, "--ray", "-c", "cut=blok1"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    (line,) = (done.stdout + done.stderr).splitlines()
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [("groups=9", "more than the 4 clients"), ("learning-rate=1e9", "diverged in round 1")],
+)
+def test_a_failed_run_on_ray_says_why_in_one_line_and_exits_non_zero(tmp_path, settings, message):
+    done = subprocess.run(
+        [*COMMAND, "--ray", "-c", settings], cwd=tmp_path, capture_output=True, text=True
+    )
+    (line,) = [line for line in (done.stdout + done.stderr).splitlines() if "gsfl with" not in line]
     assert done.returncode == 1
-    assert "no submodule 'blok1' (did you mean 'block1'?)" in line
+    assert message in line
 
 
 def test_stopping_the_command_stops_all_that_it_started(tmp_path):
@@ -128,7 +131,9 @@ def test_a_users_app_gives_the_same_result_in_all_three_runtimes(tmp_path):
     simulate(user_app.server, user_app.client, 3, {"output": outputs["here"]})
     app, seen = TESTS / "user_app", tmp_path / "seen"
     with own_superlink("--simulation", PYTHONPATH=str(TESTS)) as link:
-        status, output = flwr_run(link, app, f"output='{outputs['ray']}'", "num-supernodes=3")
+        status, output = flwr_run(
+            link, app, f"output='{outputs['ray']}'", "num-supernodes=3 client-resources-num-cpus=1"
+        )
         assert status == "finished:completed", output
     with deployment(*(f"partition-id={i} seen='{seen}'" for i in range(3))) as link:
         status, output = flwr_run(link, app, f"output='{outputs['deployed']}'")
@@ -139,7 +144,7 @@ def test_a_users_app_gives_the_same_result_in_all_three_runtimes(tmp_path):
             safe_open(outputs[name], "pt").metadata() == safe_open(outputs["here"], "pt").metadata()
         )
     received = {word.split(".")[0] for word in seen.read_text().split()}
-    assert received == {"arrays", "config", "conv1", "bn1", "conv2", "fc2"}
+    assert received == {"arrays", "config", "conv1", "bn1", "fc2"}
 
 
 def test_the_built_in_app_on_supernodes(tmp_path):

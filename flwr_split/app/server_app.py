@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MessageType, RecordDict
 from flwr.serverapp import Grid, ServerApp
@@ -17,7 +18,7 @@ from flwr_split.app.methods import build_strategy
 from flwr_split.app.output import RunDirectory
 from flwr_split.app.task import Task, build_model, model_name
 from flwr_split.cut import split
-from flwr_split.data import Dataset, load
+from flwr_split.data import load, partition
 from flwr_split.data.partitions import parse_partition
 from flwr_split.errors import ConfigError, SplitError, one_line
 from flwr_split.flower import is_simulation
@@ -25,7 +26,7 @@ from flwr_split.hardware import device_for
 from flwr_split.link import Meter
 from flwr_split.nn import BuiltIn
 from flwr_split.randomness import Stream
-from flwr_split.server.roster import failure_in, wait_for_nodes
+from flwr_split.server.roster import Client, failure_in, wait_for_nodes
 
 _ROUND_TIMEOUT = 12 * 3600.0  # As long as Flower keeps a message.
 
@@ -39,34 +40,40 @@ def main(grid: Grid, context: Context) -> None:
     _flower_log.addFilter(_without_traceback)
     config = RunConfig.parse(context.run_config)
     parse_partition(config.partition)
-    task = None if is_simulation(grid) else _ask_sites(grid, config)
-    data = None
-    if task is None or not task.own_data:
-        data = load(config.dataset, config.target, config.task)
-        task = Task.of(data)
-    with Stream(config.seed):
-        model = build_model(config, task)
-    with closing(_Run(config, task, model, data, is_simulation(grid))) as run, _quiet_flower():
+    sites = None if is_simulation(grid) else _ask_sites(grid, config)
+    with closing(_Run(config, sites)) as run, _quiet_flower():
         run.start(grid)
 
 
-class _Run:
-    """Scores and saves each round's model: on `data`, or without it at the sites."""
+def rehearse(config: RunConfig, nodes: int) -> None:
+    """Raise what a simulation would raise before its first turn, without starting one."""
+    with closing(_Run(config, None)) as run:
+        partition(np.zeros(0, int), config.partition, nodes, config.seed)
+        sampled = max(1, int(nodes * config.fraction_train))
+        run.strategy.lanes(1, [Client(node, node) for node in range(sampled)])
 
-    def __init__(
-        self, config: RunConfig, task: Task, model: nn.Module, data: Dataset | None, simulated: bool
-    ) -> None:
+
+class _Run:
+    """Scores and saves each round's model. `sites` is what real SuperNodes said of their data."""
+
+    def __init__(self, config: RunConfig, sites: Task | None) -> None:
+        if sites and sites.own_data:
+            task, self._test = sites, None
+        else:
+            data = load(config.dataset, config.target, config.task)
+            task, self._test = Task.of(data), data.test.to(device_for(0))
+        with Stream(config.seed):
+            model = build_model(config, task)
         self._arrays = ArrayRecord(model.state_dict())
         _check_fit(model, config, task)
         cut = config.cut or (model.default_cut if isinstance(model, BuiltIn) else "")
         resolved = {"model": model_name(config, task), "cut": cut}
         self._config = config = config.model_copy(update=resolved)
         self._task = task
-        self._strategy = build_strategy(config, model, task, simulated)
-        self._strategy.fraction_evaluate = float(task.own_data)
+        self.strategy = build_strategy(config, model, task, simulated=sites is None)
+        self.strategy.fraction_evaluate = float(task.own_data)
         self._model = model.to(device_for(0))
         self._whole = split(model, None)  # Runs channels-last where that is safe.
-        self._test = data.test.to(device_for(0)) if data else None
         self._directory = RunDirectory(config, task)
 
     def start(self, grid: Grid) -> None:
@@ -79,7 +86,7 @@ class _Run:
         )
         settings = ConfigRecord({"task": self._task.to_bytes()})
         rounds = config.num_server_rounds
-        self._strategy.start(
+        self.strategy.start(
             grid, self._arrays, rounds, _ROUND_TIMEOUT, settings, settings, self._after_round
         )
         print(f"The run is in {self._directory.path}", flush=True)
@@ -91,10 +98,10 @@ class _Run:
         if number == 0:
             return
         state = arrays.to_torch_state_dict()
-        training = self._strategy.latest[MessageType.TRAIN]
+        training = self.strategy.latest[MessageType.TRAIN]
         meter = Meter()
         if self._config.strategy != "centralized":
-            for outcome in self._strategy.latest.values():
+            for outcome in self.strategy.latest.values():
                 meter.add(outcome.meter)
         trained = self._mean_metrics(MessageType.TRAIN)
         if self._test is None:
@@ -127,7 +134,7 @@ class _Run:
         self._directory.add_round(metrics, state)
 
     def _mean_metrics(self, kind: str) -> dict[str, Any]:
-        metrics = self._strategy.client_metrics(kind)
+        metrics = self.strategy.client_metrics(kind)
         return {key: value for key, value in metrics.items() if not key.startswith("bytes_")}
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from flwr_split.body.optimizers import OptimizerFactory, mirror
@@ -216,8 +216,15 @@ class Session:
     def _step(self, number: int) -> None:
         if self._factory and number not in self._optimizers:
             self._optimizers[number] = self._factory(self.body.weights)
-        for index, weight in enumerate(self.body.weights):
-            weight.grad = _laid_out_like(self._gradients.get(index), weight)
+        seen = set()
+        for index, gradient in self._gradients.items():
+            weight = self.body.weights[index]
+            # Optimizers may write to a gradient, and fused ones expect its weight's strides.
+            if not gradient.is_sparse:
+                if gradient.stride() != weight.stride() or gradient.data_ptr() in seen:
+                    gradient = self._gradients[index] = torch.empty_like(weight).copy_(gradient)
+                seen.add(gradient.data_ptr())
+            weight.grad = gradient
         self._optimizers[number].step()
         for weight in self.body.weights:
             weight.grad = None
@@ -225,10 +232,3 @@ class Session:
     def _to_device(self, tensor: Tensor) -> Tensor:
         tensor = tensor.to(self.body.device)
         return tensor.clone() if tensor.is_inference() else tensor
-
-
-def _laid_out_like(gradient: Tensor | None, weight: nn.Parameter) -> Tensor | None:
-    """Fused optimizers assume that a gradient has its weight's strides."""
-    if gradient is None or gradient.is_sparse or gradient.stride() == weight.stride():
-        return gradient
-    return torch.empty_like(weight).copy_(gradient)

@@ -1,7 +1,6 @@
 """Parses the command line. Heavy libraries are imported only by the commands that run."""
 
 import argparse
-import os
 import shlex
 import sys
 import tomllib
@@ -55,6 +54,7 @@ def _run(arguments: argparse.Namespace) -> int:
     for name in ("nodes", "workers"):
         if (count := getattr(arguments, name)) is not None and count < 1:
             raise ConfigError(f"--{name} {count} is too few: give 1 or more.")
+    sys.path.append(str(Path.cwd()))  # The user's model may be there.
     if arguments.ray:
         from flwr_split.cli.ray_run import run_on_ray
 
@@ -62,7 +62,6 @@ def _run(arguments: argparse.Namespace) -> int:
     from flwr_split.app import client_app, server_app
     from flwr_split.app.runtime import simulate
 
-    sys.path.append(os.getcwd())  # noqa: PTH109 - where model="module:callable" may be.
     apps = (server_app.app, client_app.app)
     simulate(*apps, arguments.nodes, config.as_dict(), workers=arguments.workers)
     return 0

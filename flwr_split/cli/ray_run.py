@@ -13,6 +13,7 @@ import tomli_w
 import torch
 
 from flwr_split.app.config import RunConfig
+from flwr_split.app.server_app import rehearse
 from flwr_split.cli.superlink import own_superlink
 from flwr_split.errors import missing_extra
 from flwr_split.hardware import cores
@@ -22,6 +23,7 @@ _FLOWERS_OWN = re.compile(
     r"\s*$|INFO\s*:|Using SuperLink|.*Successfully (started run|installed)"
     r"|.*default simulated SuperNodes changed"
     r"|.*FutureWarning: Tip: In future versions of Ray|  warnings.warn\($|.*Manually terminating"
+    r"|.*Exit Code: 700|An unhandled exception occurred when|For more information, visit"
 )
 
 
@@ -29,6 +31,7 @@ def run_on_ray(config: RunConfig, nodes: int, workers: int | None) -> int:
     """Run to the end, stop everything that was started, and return the exit status."""
     if importlib.util.find_spec("ray") is None:
         raise missing_extra("ray", "simulation")
+    rehearse(config, nodes)  # Flower and Ray take many seconds to report a mistake.
     for stop in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):
         signal.signal(stop, signal.default_int_handler)
     # The SuperLink's home is not the user's, so "~" is expanded here.

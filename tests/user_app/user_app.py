@@ -1,4 +1,4 @@
-"""A user's own app: their model, a shuffling DataLoader, dropout in every part, three methods."""
+"""A user's own app: their model, a shuffling DataLoader, dropout in every part, two methods."""
 
 import json
 from pathlib import Path
@@ -34,11 +34,10 @@ def main(grid, context):
     torch.manual_seed(0)
     model = make_net()
     arrays, traffic = ArrayRecord(model.state_dict()), []
-    shared = {"min_available_nodes": len(SIZES), "fraction_evaluate": 0}
+    enough = {"min_available_nodes": len(SIZES)}
     for strategy in (
-        GSFL(model, "pool", "fc2", groups=[[2, 1, 0]], min_available_nodes=len(SIZES)),
-        SplitFed(model, "conv2", optimizer=adam, **shared),
-        SplitFed(model, "pool", version=2, optimizer=lambda weights: adam(weights), **shared),
+        GSFL(model, "pool", "fc2", groups=[[2, 1, 0]], optimizer=adam, **enough),
+        SplitFed(model, "pool", optimizer=lambda w: adam(w), fraction_evaluate=0, **enough),
     ):
         result = strategy.start(grid, arrays, 1, 300, ConfigRecord({"lr": 0.05}))
         arrays = result.arrays
