@@ -2,8 +2,12 @@
 
 import difflib
 import importlib
+import sys
 from collections.abc import Iterable
-from types import ModuleType
+from pathlib import Path
+from types import FrameType, ModuleType
+
+_LIBRARIES = {"flwr_split", "flwr", "torch", "numpy", *sys.stdlib_module_names}
 
 
 class SplitError(RuntimeError):
@@ -32,6 +36,19 @@ def one_line(error: BaseException) -> str:
     """Return the error's text on one line, after its type unless it is one of ours."""
     text = " ".join(str(error).split())
     return text if isinstance(error, SplitError) else f"{type(error).__name__}: {text}"
+
+
+def in_users_code(frame: FrameType) -> bool:
+    """Whether a frame runs anything but Python's, torch's, NumPy's, Flower's or our own code."""
+    return frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES
+
+
+def place_in_users_code(frames: Iterable[tuple[FrameType, int]]) -> str:
+    """Name the first of these lines that is the user's, in place of a traceback."""
+    for frame, line in frames:
+        if in_users_code(frame):
+            return f" ({Path(frame.f_code.co_filename).name}, line {line})"
+    return ""
 
 
 def missing_extra(library: str, extra: str) -> ConfigError:

@@ -2,8 +2,10 @@
 
 import math
 import random
+import warnings
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -178,3 +180,77 @@ class Unrolled(nn.Module):
         for t in range(x.size(1)):
             h = self.cell(steps[:, t], h)
         return self.out(h)
+
+
+class Remembering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def forward(self, x):
+        self.seen.append(x.detach())
+        return x + self.seen[0]
+
+
+class Binary(nn.Module):
+    def forward(self, x):
+        x = x * 1
+        x.data = x.data.sign()
+        return x
+
+
+class DeviceBound(nn.Module):
+    def forward(self, x):
+        return x * 2 if x.device.type == "cpu" else x
+
+
+class OwnDice(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.dice = np.random.default_rng(0)
+
+    def forward(self, x):
+        return x * self.dice.uniform()
+
+
+class Forgiving(nn.Module):
+    def forward(self, x):
+        try:
+            return x / float(x.detach().max())
+        except Exception:
+            return x
+
+
+class Probing(nn.Module):
+    def forward(self, x):
+        return x.logits if hasattr(x, "logits") else x
+
+
+def weight_normed():
+    with warnings.catch_warnings(action="ignore"):
+        layer = nn.utils.weight_norm(nn.Linear(6, 6))
+    layer.weight = layer.weight.detach()  # So that a test can deep-copy it.
+    return layer
+
+
+class Closure(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(4, 6), nn.Linear(6, 5)
+        self.rest = lambda h: self.second(F.dropout(h, 0.5, self.training))
+
+    def forward(self, x):
+        return self.rest(self.first(x))
+
+
+class Variational(nn.Module):
+    """Leaves a loss term on itself, and has settings of several kinds."""
+
+    def __init__(self):
+        super().__init__()
+        self.penalty, self.options = 0, {"gain": 1}
+        self.register_buffer("prior", torch.zeros(12), persistent=False)
+
+    def forward(self, x):
+        self.penalty = x.square().mean()
+        return x * self.options["gain"] + self.prior

@@ -73,7 +73,23 @@ def test_parts_equal_the_whole(make, data, cut, tail):
 
 
 @pytest.mark.parametrize(
-    "layer", ["Reversal", "Moody", "Counting", "Typed", "Noisy", "Lottery", "Frozen"]
+    "layer",
+    [
+        "Reversal",
+        "Moody",
+        "Counting",
+        "Typed",
+        "Noisy",
+        "Lottery",
+        "Frozen",
+        "Remembering",
+        "Binary",
+        "DeviceBound",
+        "OwnDice",
+        "Forgiving",
+        "Probing",
+        "weight_normed",
+    ],
 )
 def test_code_that_a_trace_would_freeze_still_runs(layer):
     assert_same(models.around(getattr(models, layer)()), [(rows(),) for _ in range(4)], "0")
@@ -157,6 +173,7 @@ def written_into(x, h, _):
         lambda x, h, w: torch.cat([w, x], 1),
         lambda x, h, w: x.type_as(w),
         lambda x, h, w: x + h,
+        lambda x, h, w: (x - w) / (w + 1),
         written_into,
     ],
 )
@@ -164,6 +181,27 @@ def written_into(x, h, _):
 def test_the_raw_input_never_crosses(mix, example):
     with pytest.raises(CutError, match="values of the input 'x' would reach the server"):
         split(Leaky(mix), "mark", example=example)
+
+
+@pytest.mark.parametrize("name", ["pos", "masked_image", "body_composition", "labels"])
+def test_a_second_input_is_not_taken_for_a_mask(name):
+    class Pair(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.Linear(4, 4), nn.Linear(4, 4)
+
+        def forward(self, batch):
+            return self.second(self.first(batch["x"]) + batch[name])
+
+    with pytest.raises(CutError, match="values of the input 'batch' would reach the server"):
+        split(Pair(), "first")
+
+
+def test_a_lambda_that_closes_over_the_model_follows_its_mode():
+    model, batch = models.Closure().double(), rows()
+    parts = split(model, "first")
+    model.eval()
+    torch.testing.assert_close(parts(batch), model(batch))
 
 
 def tied():
@@ -195,6 +233,8 @@ class TwoViews(nn.Module):
             r"starts before the head ends.*Tails that work.*: drop@2, fc2",
         ),
         (models.Denoiser, "down", None, r"input 'x'.*Tails that work with this cut: up, leave"),
+        (lambda: models.Net, "conv1", None, "pass an instance"),
+        (models.Net, 1, None, "pass text"),
         (tied, "0", None, r"'0.weight' is used by both.*Cuts that work: 2\."),
         (TwoViews, "mark", None, r"in-place operation.*Cuts that work: a\."),
         (models.Text, "first.qkv", None, r"'first' uses a tensor's value.*Cuts that work: embed"),

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from flwr.clientapp.mod import message_size_mod
 from harness import assert_same, make_net, plain, sgd_loop, weights
-from models import Net, Text, Unrolled
+from models import Net, Text, Unrolled, Variational, around, weight_normed
 from torch import nn, optim
 
 from flwr_split import SplitError
@@ -208,6 +208,19 @@ def second_order(model, batch):
     return torch.autograd.grad(loss, images, create_graph=True)[0].norm()
 
 
+def backward_with_inputs(model, data):
+    loss_of(model, data[0]).backward(inputs=list(model.parameters()))
+    optim.SGD(model.parameters()).step()
+
+
+def reset_state(model, data):
+    optimizer = optim.Adam(model.parameters())
+    for batch in data:
+        loss_of(model, batch).backward()
+        optimizer.step()
+        optimizer.state.clear()
+
+
 class Homemade(optim.SGD):
     pass
 
@@ -232,6 +245,8 @@ RAISES = {
         ),
     ],
     "load_state_dict cannot reach": [loop_with(before=lambda m: m.load_state_dict(m.state_dict()))],
+    "The body got no gradients": [backward_with_inputs],
+    "a reset of optimizer.state": [reset_state],
     "closure": [closure],
     "would lack the body's state": [saved_optimizer],
     "Second derivatives": [loop_with(loss=second_order)],
@@ -251,6 +266,53 @@ RAISES = {
 def test_what_cannot_be_followed_raises(message, loop):
     with pytest.raises(SplitError, match=rf"{message}.*\(test_loops.py, line \d+\)"):
         weights(SplitLearning(make_net(), "pool"), SIZES, loop=loop)
+
+
+def variational():
+    net = make_net()
+    net.norm = Variational().double()
+    return net
+
+
+@pytest.mark.parametrize(
+    ("loop", "message"),
+    [
+        (loop_with(loss=lambda m, b: loss_of(m, b) + m.norm.penalty), "'norm.penalty' is on the"),
+        (loop_with(before=lambda m: m.norm.prior.add_(1)), "'norm.prior' was changed"),
+        (loop_with(before=lambda m: m.norm.options.update(gain=2)), "'norm.options' was changed"),
+    ],
+)
+def test_the_bodys_attributes_are_never_stale(loop, message):
+    with pytest.raises(SplitError, match=message):
+        weights(SplitLearning(variational(), "pool"), SIZES, make=variational, loop=loop)
+
+
+def test_layers_that_keep_attributes_train_as_unsplit():
+    def normed():
+        return around(weight_normed()).double()
+
+    on_rows = loop_with(loss=lambda model, b: loss_of(model, (b[0][:, 0, 0, :4], b[1])))
+    for make, cut, loop in ((variational, "pool", sgd_loop), (normed, "0", on_rows)):
+        got = weights(SplitLearning(make(), cut, fraction_evaluate=0), SIZES, 1, make, loop=loop)
+        assert_same(got, plain([0], SIZES, loop=loop, make=make))
+
+
+def test_an_optimizer_from_before_attach_is_refused():
+    def make():
+        net = make_net()
+        net.optimizer = optim.SGD(net.parameters())
+        return net
+
+    with pytest.raises(SplitError, match="made before attach"):
+        weights(SplitLearning(make(), "pool"), make=make, loop=loop_with(lambda m: m.optimizer))
+
+
+def test_a_client_that_still_loads_the_state_dict_is_told_to_attach():
+    def loads(msg, context, call_next):
+        make_net().load_state_dict(msg.content["arrays"].to_torch_state_dict())
+
+    with pytest.raises(SplitError, match="replace load_state_dict with"):
+        weights(SplitLearning(make_net(), "pool"), mods=[loads])
 
 
 def with_momentum():

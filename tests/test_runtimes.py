@@ -187,11 +187,11 @@ def test_a_wheel_runs_outside_the_checkout(tmp_path):
     subprocess.run([*pip, "wheel", *local, "--wheel-dir", tmp_path, ROOT], check=True)
     (wheel,) = tmp_path.glob("*.whl")
     subprocess.run([*pip, "install", *local, "--target", tmp_path / "site", wheel], check=True)
-    code = "import flwr_split.cli as c; print(c.__file__); c.main(['run', '-c', 'num-server-rounds=1'])"
+    code = "import flwr_split.cli as c; print(c.__file__); c.main(['run'])"
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     output = subprocess.check_output(
         [sys.executable, "-c", code], cwd=tmp_path, env=environment, text=True
     )
     assert output.startswith(str(tmp_path / "site"))
-    assert "Round 1/1" in output
+    assert "Round 10/10" in output
     assert (tmp_path / "site/flwr_split/py.typed").exists()

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from flwr_split.body.optimizers import OptimizerFactory, mirror
 from flwr_split.cut import Program, Variant
+from flwr_split.cut.inspection import attributes, freeze
 from flwr_split.cut.program import device_of
 from flwr_split.errors import SplitError, one_line
 from flwr_split.link import Frame, Message, Meter, decode, encode
@@ -35,6 +36,7 @@ class Body:
         self._model = program.build_body(state, device or torch.device("cpu"))
         self.modules = dict(self._model.named_modules())
         self.weights = [self._model.get_parameter(name) for name in program.body_weights]
+        self._attributes: dict[str, dict[str, Any]] = {}
         self._setting: tuple[Variant, list[int]] | None = None
 
     def prepare(self, variant: Variant, frozen: list[int], activations: Any) -> None:
@@ -42,6 +44,9 @@ class Body:
         if self.device is None:
             self.device = device = device_of(activations)
             self._model._apply(lambda tensor: tensor if tensor.is_meta else tensor.to(device))
+        if self._setting is None and variant.body.has_blocks:
+            paths = self.program.body_modules
+            self._attributes = {path: freeze(attributes(self.modules[path])) for path in paths}
         if self._setting != (variant, frozen):
             self._setting = (variant, frozen)
             in_eval = set(variant.form["eval"])
@@ -49,6 +54,15 @@ class Body:
                 module.training = index not in in_eval
             for index, weight in enumerate(self.weights):
                 weight.requires_grad_(index not in frozen)
+
+    def assigned(self) -> list[list[str]]:
+        """Return the attributes that have changed since they were last asked for."""
+        changed = []
+        for path, before in self._attributes.items():
+            now = freeze(attributes(self.modules[path]))
+            changed += [[path, name] for name in now if now[name] != before.get(name)]
+            self._attributes[path] = now
+        return changed
 
     def state(self) -> dict[str, Tensor]:
         """Return the body's entries of the model's `state_dict`."""
@@ -78,6 +92,7 @@ class Session:
         self._after_step = after_step
         self._variant: Variant | None = None
         self._frozen: list[int] = []
+        self._assigned: list[list[str]] = []
         self._graphs: dict[int, tuple[list[Tensor], list[Tensor]]] = {}
         self._computed: dict[int, dict[int, Tensor]] = {}
         self._gradients: dict[int, Tensor] = {}
@@ -124,15 +139,18 @@ class Session:
             results = variant.run_body(self.body.modules, activations, self._stream)
             if "loss" in request:
                 results = [LOSSES[request["loss"]](results[0], self._to_device(request["labels"]))]
+        reply: Message = {"activations": results}
+        if assigned := [place for place in self.body.assigned() if place not in self._assigned]:
+            self._assigned += assigned
+            reply["assigned"] = assigned
         tensors = find(results, Tensor)
         tracked = [index for index, tensor in enumerate(tensors) if tensor.requires_grad]
-        if call is None or not tracked:
-            return {"activations": results}
-        self._graphs[call] = (inputs, [tensors[index] for index in tracked])
-        if "loss" in request:
-            start = {"call": call, "gradients": [torch.ones_like(tensors[0])]}
-            return {"activations": results, "tracked": tracked} | self._backward(start)
-        return {"activations": results, "tracked": tracked}
+        if call is not None and tracked:
+            reply["tracked"] = tracked
+            self._graphs[call] = (inputs, [tensors[index] for index in tracked])
+            if "loss" in request:
+                reply |= self._backward({"call": call, "gradients": [torch.ones_like(tensors[0])]})
+        return reply
 
     def _backward(self, request: Message) -> Message:
         call, keep = request["call"], request.get("keep", False)

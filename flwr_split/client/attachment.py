@@ -1,16 +1,15 @@
 """Turns the user's model into one whose body runs behind a link, and back."""
 
-from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
 from flwr_split.client.following import Follower
+from flwr_split.client.guard import Guard
 from flwr_split.client.remote import RemoteBody
 from flwr_split.client.standins import StandIn
 from flwr_split.cut import Program
-from flwr_split.cut.graph import hook_tables
-from flwr_split.cut.program import name_arguments
+from flwr_split.cut.forms import name_arguments
 from flwr_split.errors import SplitError
 from flwr_split.link import Link
 from flwr_split.randomness import Stream, holding
@@ -27,8 +26,11 @@ class Attachment:
         self._stream = stream
         self._modules = dict(model.named_modules())
         self._originals = self._install_stand_ins()
-        self.body = RemoteBody(link, {k: model.get_parameter(k) for k in program.body_weights})
-        self._follower = Follower(model, self.body, own_optimizer)
+        self._guard = Guard(self._modules, program)
+        weights = {key: model.get_parameter(key) for key in program.body_weights}
+        self.body = RemoteBody(link, weights, self._guard.hide)
+        replaced = [tensor for _, _, tensor in self._originals]
+        self._follower = Follower(model, self.body, replaced, own_optimizer)
         self._own_forward = vars(model).get("forward")
         # An uncut model that could not be followed is one block, which runs the old forward.
         whole: Any = {"": model.forward} if "" in program.client_modules else {}
@@ -37,7 +39,6 @@ class Attachment:
         self._hooks = [model.register_state_dict_post_hook(_without_stand_ins)]
         if program.body_keys:
             self._hooks.append(model.register_load_state_dict_pre_hook(_refuse_loading))
-        self._watch_for_changes()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Run head, body and tail."""
@@ -50,6 +51,7 @@ class Attachment:
     def undo(self) -> None:
         """Give the model its own `forward` and tensors back."""
         self.body.close()
+        self._guard.undo()
         for hook in self._hooks:
             hook.remove()
         for table, name, tensor in self._originals:
@@ -59,7 +61,7 @@ class Attachment:
             vars(self.model)["forward"] = self._own_forward
 
     def _run(self, arguments: dict[str, Any], **loss: Any) -> Any:
-        self._check_unchanged()
+        self._guard.check()
         with holding(None):
             modules = self._runnable
             variant = self._program.variant(self._program.form_of(self._modules, arguments))
@@ -83,6 +85,8 @@ class Attachment:
                 owner._parameters if name in owner._parameters else owner._buffers
             )
             places.append((key, table, name, table[name]))
+            if table[name]._backward_hooks or table[name]._post_accumulate_grad_hooks:
+                StandIn(table[name], key=key).refuse("a hook")
         for key, table, name, tensor in places:
             if id(tensor) not in stand_ins:
                 stand_in: Tensor = StandIn(tensor, key=key)
@@ -92,39 +96,6 @@ class Attachment:
             originals.append((table, name, tensor))
             table[name] = stand_ins[id(tensor)]
         return originals
-
-    def _watch_for_changes(self) -> None:
-        """Remember whatever the recorded code and the server's body took for granted."""
-        self._watched: list[tuple[str, Mapping[str, Any], str, Any]] = []
-        self._hook_counts: list[tuple[str, dict[int, Any], int]] = []
-        for path, module in self._modules.items():
-            if path in self._program.client_modules:
-                continue
-            for table in (vars(module), module._modules, module._parameters):
-                self._watched += [
-                    (f"{path}.{name}".lstrip("."), table, name, value)
-                    for name, value in table.items()
-                    if not (table is vars(module) and (name[0] == "_" or name == "training"))
-                ]
-            if path:
-                self._hook_counts += [(path, table, len(table)) for table in hook_tables(module)]
-
-    def _check_unchanged(self) -> None:
-        changed = [
-            key
-            for key, table, name, value in self._watched
-            if table.get(name) is not value and not _equal(table.get(name), value)
-        ]
-        changed += [path for path, table, count in self._hook_counts if len(table) != count]
-        if changed:
-            raise SplitError(
-                f"{changed[0]!r} was changed or hooked after attach, which a cut model cannot "
-                "follow: do that before attach, and to the server's model too."
-            )
-
-
-def _equal(first: object, second: object) -> bool:
-    return isinstance(first, int | float | str) and type(first) is type(second) and first == second
 
 
 def _without_stand_ins(_: nn.Module, state: dict[str, Any], *__: object) -> None:

@@ -22,10 +22,14 @@ class Follower:
     With `own_optimizer` the server has an optimizer of its own and needs only the moment.
     """
 
-    def __init__(self, model: nn.Module, body: RemoteBody, own_optimizer: bool) -> None:
+    def __init__(
+        self, model: nn.Module, body: RemoteBody, replaced: list[Tensor], own_optimizer: bool
+    ) -> None:
         self._body = body
         self._own_optimizer = own_optimizer
-        self._weights = list(model.parameters())  # Keeps their ids from being reused.
+        self._replaced = {id(tensor) for tensor in replaced}
+        self._state_sizes: dict[Optimizer, int] = {}
+        self._weights = [*model.parameters(), *replaced]  # Keeps their ids from being reused.
         self._numbers = {id(weight): number for number, weight in enumerate(body.weights)}
         self._optimizers: list[Optimizer] = []
         self._told: dict[int, list[dict[str, Any]]] = {}
@@ -35,6 +39,10 @@ class Follower:
 
     def before_step(self, optimizer: Optimizer, has_closure: bool) -> None:
         """Queue the body's step, and keep the optimizer away from the stand-ins."""
+        if optimizer not in self._optimizers and not self._own_optimizer:
+            held = (id(weight) for group in optimizer.param_groups for weight in group["params"])
+            if not self._replaced.isdisjoint(held):
+                raise SplitError("This optimizer was made before attach: make it afterwards.")
         groups = [self._body_group(group) for group in optimizer.param_groups]
         groups = [group for group in groups if group["params"]]
         if not groups and not self._own_optimizer:
@@ -60,7 +68,8 @@ class Follower:
         for weight in body.weights:
             weight.grad = None
 
-    def _after_step(self, *_: object) -> None:
+    def _after_step(self, optimizer: Optimizer, *_: object) -> None:
+        self._state_sizes[optimizer] = len(optimizer.state)
         for weight, gradient in self._hidden:
             weight.grad = gradient
         self._hidden = []
@@ -77,6 +86,13 @@ class Follower:
                 f"The body cannot follow {name}.step(closure): compute the loss, call backward, "
                 "then call step()."
             )
+        if self._body.lost_gradients and any(w.requires_grad for w in self._body.weights):
+            raise SplitError(
+                "The body got no gradients: call loss.backward() without inputs=, in place of "
+                "torch.autograd.grad."
+            )
+        if len(optimizer.state) < self._state_sizes.get(optimizer, 0):
+            raise SplitError("The body cannot follow a reset of optimizer.state: make a new one.")
         if getattr(optimizer, "found_inf", None) is not None:
             raise SplitError("The body cannot follow GradScaler with fused=True: drop fused.")
         if not self._own_optimizer and getattr(torch.optim, name, None) is not type(optimizer):

@@ -1,12 +1,10 @@
 """`split_mod` and `attach`: all that a ClientApp needs."""
 
 import logging
-import sys
 import traceback
 from collections.abc import Callable
 from contextlib import closing, nullcontext
 from contextvars import ContextVar
-from pathlib import Path
 from typing import TypeVar
 
 import torch
@@ -16,7 +14,7 @@ from torch import nn
 
 from flwr_split.client.attachment import Attachment
 from flwr_split.client.turn import LocalTurn, NetworkTurn, Turn
-from flwr_split.errors import SplitError
+from flwr_split.errors import SplitError, place_in_users_code
 from flwr_split.hardware import using_threads
 from flwr_split.link import Invitation
 from flwr_split.messages import NOTE, Failure, Hello, Ticket
@@ -49,7 +47,8 @@ def split_mod(msg: Message, context: Context, call_next: Handler) -> Message:
     try:
         return _take_turn(ticket, msg, context, call_next)
     except SplitError as error:
-        reason = f"{error}{_place_in_app(error)}"
+        frames = reversed(list(traceback.walk_tb(error.__traceback__)))
+        reason = f"{error}{place_in_users_code(frames)}"
         if not ticket.simulated:
             log(logging.ERROR, "%s", reason)
         return Message(Failure(reason).write(RecordDict()), reply_to=msg)
@@ -100,17 +99,15 @@ def _take_turn(ticket: Ticket, msg: Message, context: Context, call_next: Handle
         token = _turn.set(turn)
         try:
             reply = call_next(msg, context)
+        except RuntimeError as error:
+            if turn.attachment is None and "Missing key(s) in state_dict" in str(error):
+                raise SplitError(
+                    "The message holds only the head and tail: replace load_state_dict with "
+                    "model = attach(model, msg)."
+                ).with_traceback(error.__traceback__) from None
+            raise
         finally:
             _turn.reset(token)
         if not reply.has_error():
             turn.finish(reply.content, msg.metadata.message_type.startswith(MessageType.TRAIN))
         return reply
-
-
-def _place_in_app(error: BaseException) -> str:
-    """Name the line of the user's code that led to an error, in place of a traceback."""
-    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
-        package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if package not in ("flwr_split", "flwr", "torch", *sys.stdlib_module_names):
-            return f" ({Path(frame.f_code.co_filename).name}, line {line})"
-    return ""

@@ -3,6 +3,7 @@
 import itertools
 import weakref
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,7 +21,11 @@ from flwr_split.randomness import holding
 class RemoteBody:
     """The body behind a link. Updates wait here and travel with the next request."""
 
-    def __init__(self, link: Link, weights: dict[str, nn.Parameter]) -> None:
+    def __init__(
+        self, link: Link, weights: dict[str, nn.Parameter], hide: Callable[[str, str], None]
+    ) -> None:
+        self._hide = hide
+        self.lost_gradients = False  # The last backward pass did not reach the weights.
         self.weights = list(weights.values())
         self._link: Link | None = link
         self._gradients = [
@@ -55,6 +60,8 @@ class RemoteBody:
         self._variant = None  # Stays so if the request fails.
         reply = self._request(request, device)
         self._variant = variant
+        for path, name in reply.get("assigned", ()):
+            self._hide(path, name)
         if "tracked" not in reply:
             return reply["activations"]
         call = _Call(self, request["call"], reply)
@@ -71,6 +78,9 @@ class RemoteBody:
 
     def backward(self, call: int, gradients: list[Tensor | None], keep: bool) -> Message:
         """Send the gradients of a call's results, and return the reply."""
+        self.lost_gradients = (
+            not self._has_gradient or self.weights[min(self._has_gradient)].grad is None
+        )
         request = {"op": "backward", "call": call, "gradients": gradients}
         return self._request(request | ({"keep": True} if keep else {}), device_of(gradients))
 
@@ -79,6 +89,7 @@ class RemoteBody:
         self.notice_dropped_gradients()
         self.update("accumulate", call)
         self._norms.clear()
+        self.lost_gradients = False
         if finished:
             self._open_calls.discard(call)
         for number in set(range(len(self.weights))) - set(missed) - self._has_gradient:
@@ -93,7 +104,7 @@ class RemoteBody:
             if gradient is None:
                 dropped += [number] * (number in self._has_gradient)
             elif not isinstance(gradient, GradientStandIn) or gradient.number != number:
-                self._gradients[number]._refuse("an assignment")
+                self._gradients[number].refuse("an assignment")
         if dropped:
             self._has_gradient.difference_update(dropped)
             self.update("drop", *([dropped] if self._has_gradient else []))

@@ -52,15 +52,16 @@ class StandIn(Tensor):
     @data.setter
     def data(self, value: Tensor) -> None:
         if type(value) is not type(self) or value.key != self.key:  # `model.to` assigns twins.
-            self._refuse("an assignment")
+            self.refuse("an assignment")
 
     def _pass_on(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
-        self._refuse(repr(name))
+        self.refuse(repr(name))
 
     def _subject(self) -> str:
         return repr(self.key)
 
-    def _refuse(self, use: str) -> NoReturn:
+    def refuse(self, use: str) -> NoReturn:
+        """Raise, because of a use that needs the values."""
         raise SplitError(
             f"{self._subject()} is on the server, so {use} cannot use it here. Call the model "
             "itself, update it with a torch.optim optimizer, and keep other code to the "
@@ -68,10 +69,16 @@ class StandIn(Tensor):
         )
 
     def _refuse_copy(self, *_: object) -> NoReturn:
-        self._refuse("a copy of the model")
+        self.refuse("a copy of the model")
 
     def _refuse_hook(self, *_: object) -> NoReturn:
-        self._refuse("a hook")
+        self.refuse("a hook")
+
+    def __len__(self) -> int:
+        return self.shape[0] if self.shape else self.refuse("len")
+
+    def __iter__(self) -> NoReturn:
+        self.refuse("a loop")
 
     __deepcopy__ = __reduce_ex__ = _refuse_copy
     register_hook = register_post_accumulate_grad_hook = _refuse_hook
@@ -107,4 +114,4 @@ class GradientStandIn(StandIn):
                 operands = [None if operand is None else float(operand) for operand in args[1:]]
                 self.body.change_gradient(self.number, _REPLAYED[name], operands)
                 return self
-        self._refuse(repr(name))
+        self.refuse(repr(name))

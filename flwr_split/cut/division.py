@@ -13,10 +13,12 @@ from flwr_split.nested import find
 
 HEAD, BODY, TAIL = range(3)
 
-_MAY_CROSS = re.compile(r"mask|position|(^|_)(pos|lens?|lengths?)($|_)|token_type", re.IGNORECASE)
-_MIXES_IN_WEIGHTS = re.compile(
+_MAY_CROSS = re.compile(
+    r"(\w+_)?(masks?|lens|lengths|positions|(position|pos|token_type)_ids)|seq_len|cache_position"
+)
+_MIXES_IN_WEIGHTS = re.compile(  # Not elementwise arithmetic: that leaves each value readable.
     r"linear|bilinear|conv.*|r?matmul|b?mm|addmm|einsum|tensordot|embedding.*|.*_norm|prelu"
-    r"|[ir]?(add|sub|mul|div|truediv)_?|lstm|gru|rnn.*|multi_head_attention_forward"
+    r"|lstm|gru|rnn.*|multi_head_attention_forward"
 )
 
 
@@ -126,8 +128,8 @@ class Analysis:
     def _span(self, name: str) -> tuple[int, int]:
         if name in self._calls:
             return self._calls[name]
-        if not name or not isinstance(name, str):
-            raise CutError("a cut is the name of a submodule")
+        if not name:
+            raise CutError("set cut to the name of the head's last submodule")
         for path, obstacle in self.graph.obstacles.items():
             if not path or name.startswith(f"{path}."):
                 where = repr(path) if path else "the model"
@@ -168,13 +170,13 @@ class Analysis:
             weighted = own_weights or any(source in weights for source in node.inputs)
             key = node.args[1] if node.name == "getitem" else None
             if node.kind == "input":
-                may_cross = node.index > 0 and _MAY_CROSS.search(node.name)
+                may_cross = node.index > 0 and _MAY_CROSS.fullmatch(node.name)
                 (side if may_cross else raw)[node].add(node.name)
             elif node.reads_only_sizes or (
                 weighted and (node.kind == "layer" or _MIXES_IN_WEIGHTS.fullmatch(node.name))
             ):
                 raw[node], side[node] = set(), set()
-            elif raw[node] and isinstance(key, str) and _MAY_CROSS.search(key):
+            elif raw[node] and isinstance(key, str) and _MAY_CROSS.fullmatch(key):
                 raw[node], side[node] = set(), {key}
             elif node.name in ("eq", "ne") and len(node.inputs) == 1 and not node.attributes:
                 raw[node], side[node] = set(), side[node] | {f"a mask of {n}" for n in raw[node]}

@@ -123,6 +123,7 @@ class Graph:
     calls: list[Call] = field(default_factory=list)
     obstacles: dict[str, str] = field(default_factory=dict)
     output: Any = None
+    names: set[str] = field(default_factory=set)  # The attributes that its code may read.
 
 
 def nodes_in(value: Any) -> list[Node]:

@@ -5,7 +5,8 @@ from typing import Any, Self
 
 from torch import nn
 
-from flwr_split.cut.program import Program, Variant, describe_example, name_arguments
+from flwr_split.cut.forms import describe_example, name_arguments
+from flwr_split.cut.program import Program, Variant
 from flwr_split.cut.stage import Values
 
 

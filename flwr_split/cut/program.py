@@ -1,19 +1,18 @@
 """A cut model's code, apart from its weights. Client and server each derive the same one."""
 
-import copy
 import hashlib
-import inspect
-import itertools
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from flwr_split.cut.division import BODY, HEAD, TAIL, Analysis, Division
+from flwr_split.cut.forms import blank_argument, describe_arguments, required_arguments
 from flwr_split.cut.graph import Attribute, Node, hook_tables, nodes_in
-from flwr_split.cut.recorder import Unknown, record
+from flwr_split.cut.inspection import attributes, copy_model, freeze, tensors_of
+from flwr_split.cut.recorder import record
 from flwr_split.cut.stage import Stage, Values, allows_channels_last, resolve
 from flwr_split.cut.symbol import META
 from flwr_split.errors import CutError
@@ -23,9 +22,9 @@ from flwr_split.randomness import Stream, holding
 Form = dict[str, Any]
 """What selects a variant: the modules in eval mode, and the arguments without their data."""
 
-_PLAIN = (bool, int, float, str, type(None))
 _MAX_VARIANTS = 256
 _MAX_LISTED = 12
+_MAX_SETTING = 500
 
 
 class Variant:
@@ -100,17 +99,22 @@ class Program:
     def __init__(
         self, model: nn.Module, cut: str | None, tail: str | None = None, example: Any = None
     ) -> None:
-        if any(nn.parameter.is_lazy(weight) for weight in model.parameters()):
-            raise CutError("The model has lazy layers: call it once on a batch, then cut it.")
+        check_model(model)
+        for name in (cut, tail):
+            if not isinstance(name, str | None):
+                raise CutError(
+                    f"A cut is a submodule's name, not a {type(name).__name__}: pass text such as "
+                    '"conv2".'
+                )
         self.cut, self.tail = cut, tail
         self._sources: dict[int, Tensor] = {}
-        self._skeleton = _copy(model, self._to_meta)
+        self._skeleton = copy_model(model, self._to_meta)
         self._skeleton_state = self._skeleton.state_dict(keep_vars=True)
         self._variants: dict[str, Variant] = {}
         self._lock = threading.Lock()
         self.example = None
         try:
-            self._start(_required_arguments(model))
+            self._start(required_arguments(model))
         except CutError:
             if example is None:
                 raise
@@ -138,6 +142,8 @@ class Program:
         self.side_inputs = divisions[0].side_inputs
         self.digest = self._variants[repr(forms[0])].digest
         self.body_modules = _paths_under(self._skeleton, divisions, [BODY])
+        self.body_attributes = {a for d in divisions for n in d.stages[BODY] for a in n.attributes}
+        self.names_read = analyses[0].graph.names | analyses[1].graph.names
         self.client_modules = (
             _paths_under(self._skeleton, divisions, [HEAD, TAIL]) - self.body_modules
         )
@@ -145,7 +151,7 @@ class Program:
     def form_of(self, modules: Mapping[str, nn.Module], arguments: dict[str, Any]) -> Form:
         """Return the form of a call, as the model's modes stand."""
         modes = [i for i, module in enumerate(modules.values()) if not module.training]
-        return {"eval": modes, "arguments": _describe_arguments(arguments, bool(self.example))}
+        return {"eval": modes, "arguments": describe_arguments(arguments, bool(self.example))}
 
     def variant(self, form: Form) -> Variant:
         """Return the variant for a form, recording it when it is first met."""
@@ -180,18 +186,28 @@ class Program:
                 return tensor.detach()
             return self._sources[id(tensor)].detach().to(device, copy=True)
 
-        return _copy(self._skeleton, fill)
+        return copy_model(self._skeleton, fill)
 
     def settings(self) -> dict[str, str]:
         """Return what two copies of the model must agree on, besides `digest`."""
         found = {key: f"{list(t.shape)} {t.dtype}" for key, t in self._skeleton_state.items()}
-        for path in sorted(self.body_modules):
-            module = self._skeleton.get_submodule(path)
-            found[f"the number of hooks on {path}"] = str(sum(map(len, hook_tables(module))))
-            for name, value in vars(module).items():
-                if name[0] != "_" and name != "training" and isinstance(value, (*_PLAIN, tuple)):
-                    found[f"{path}.{name}"] = repr(value)
+        for path, module in self._skeleton.named_modules():
+            if path in self.body_modules:
+                found[f"the number of hooks on {path}"] = str(sum(map(len, hook_tables(module))))
+            for name, value in attributes(module).items():
+                place = Attribute(path, name)
+                if path in self.body_modules or place in self.body_attributes:
+                    found[place.key] = str(freeze(value, self._summarise))[:_MAX_SETTING]
         return found
+
+    def _summarise(self, tensor: Tensor) -> str:
+        """Describe a constant, roughly enough for two machines' rounding to agree."""
+        tensor = self._sources.get(id(tensor), tensor).detach()
+        if tensor.is_meta:
+            return f"a tensor of shape {list(tensor.shape)}"
+        values = tensor.cpu().flatten().abs().double()
+        mark = (values * torch.linspace(1, 2, len(values))).sum()
+        return f"a tensor of shape {list(tensor.shape)} and checksum {mark:.5g}"
 
     def _to_meta(self, tensor: Tensor) -> Tensor:
         blank = torch.empty(tensor.shape, dtype=tensor.dtype, device=META)
@@ -201,19 +217,20 @@ class Program:
         return blank
 
     def _analyse(self, form: Form) -> Analysis:
-        model = _copy(self._skeleton, lambda tensor: tensor)
+        model = copy_model(self._skeleton, lambda tensor: tensor)
         in_eval = set(form["eval"])
         for index, module in enumerate(model.modules()):
             module.training = index not in in_eval
-        attributes = {id(tensor): place for place, tensor in reversed(list(_tensors(model)))}
+        places = {id(tensor): place for place, tensor in reversed(list(tensors_of(model)))}
         named = [name.split(".") for name in (self.cut, self.tail) if name]
         keep = {".".join(parts[:n]) for parts in named for n in range(1, len(parts))}
-        arguments = {key: _blank_argument(value) for key, value in form["arguments"].items()}
-        return Analysis(record(model, arguments, attributes, keep), model)
+        arguments = {key: blank_argument(value) for key, value in form["arguments"].items()}
+        return Analysis(record(model, arguments, places, keep), model)
 
     def _title(self) -> str:
         tail = f" with the tail {self.tail!r}" if self.tail else ""
-        return f"Cannot cut {type(self._skeleton).__name__} at {self.cut!r}{tail}"
+        at = f" at {self.cut!r}" if self.cut else ""
+        return f"Cannot cut {type(self._skeleton).__name__}{at}{tail}"
 
     def _explain(self, reason: str, analyses: list[Analysis]) -> str:
         """Return a refusal that ends with the cuts that would work."""
@@ -241,63 +258,17 @@ class Program:
         return f"{self._title()}: {reason}. {advice}"
 
 
-def name_arguments(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """Key a call's arguments by position or keyword."""
-    return {str(position): value for position, value in enumerate(args)} | dict(kwargs)
-
-
-def describe_example(example: Any) -> dict[str, Any] | None:
-    """Return the form of a sample input: a tensor, a tuple of arguments or a dict of keywords."""
-    if example is None:
-        return None
-    if isinstance(example, Mapping):
-        return _describe_arguments(name_arguments((), example), shapes=True)
-    args = example if isinstance(example, tuple) else (example,)
-    return _describe_arguments(name_arguments(args, {}), shapes=True)
+def check_model(model: object) -> None:
+    """Refuse what is not a model with all its weights."""
+    if not isinstance(model, nn.Module):
+        raise CutError(f"{model!r} is not a model: pass an instance of nn.Module, such as Net().")
+    if any(nn.parameter.is_lazy(weight) for weight in model.parameters()):
+        raise CutError("The model has lazy layers: call it once on a batch, then cut it.")
 
 
 def device_of(value: Any) -> torch.device:
     """Return the device of the first tensor in a nested value."""
     return next((tensor.device for tensor in find(value, Tensor)), torch.device("cpu"))
-
-
-def _describe_arguments(arguments: dict[str, Any], shapes: bool) -> dict[str, Any]:
-    """Describe arguments in plain lists. Options are kept; data and its containers are not."""
-
-    def describe(value: Any) -> list[Any]:
-        if shapes and isinstance(value, Tensor):
-            return ["tensor", list(value.shape), str(value.dtype).removeprefix("torch.")]
-        if shapes and type(value) is dict and all(isinstance(key, str) for key in value):
-            return ["dict", {key: describe(item) for key, item in value.items()}]
-        if shapes and type(value) in (list, tuple):
-            return [type(value).__name__, [describe(item) for item in value]]
-        return ["option", None] if value is None else ["unknown"]
-
-    return {
-        key: ["option", value] if isinstance(value, _PLAIN) else describe(value)
-        for key, value in arguments.items()
-    }
-
-
-def _blank_argument(description: list[Any]) -> Any:
-    match description:
-        case ["tensor", shape, dtype]:
-            return torch.empty(shape, dtype=getattr(torch, dtype), device=META)
-        case ["dict", items]:
-            return {key: _blank_argument(item) for key, item in items.items()}
-        case ["list" | "tuple" as kind, items]:
-            return (list if kind == "list" else tuple)(map(_blank_argument, items))
-        case ["option", value]:
-            return value
-    return Unknown()
-
-
-def _required_arguments(model: nn.Module) -> dict[str, Any]:
-    parameters = inspect.signature(model.forward).parameters.values()
-    required = [
-        p for p in parameters if p.default is p.empty and p.kind < inspect.Parameter.VAR_POSITIONAL
-    ]
-    return {str(position): ["unknown"] for position in range(max(1, len(required)))}
 
 
 def _divide_all(analyses: list[Analysis], cut: str | None, tail: str | None) -> list[Division]:
@@ -306,26 +277,6 @@ def _divide_all(analyses: list[Analysis], cut: str | None, tail: str | None) -> 
         train.body_state | evaluate.body_state, train.client_state | evaluate.client_state
     )
     return [train, evaluate]
-
-
-def _tensors(model: nn.Module) -> Iterator[tuple[Attribute, Tensor]]:
-    for path, module in model.named_modules():
-        tables = (module._parameters, module._buffers, vars(module))
-        for name, value in itertools.chain.from_iterable(table.items() for table in tables):
-            if isinstance(value, Tensor):
-                yield Attribute(path, name), value
-
-
-def _copy(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> nn.Module:
-    """Copy a model, with each of its tensors converted instead of copied."""
-    memo: dict[int, Any] = {}
-    for _, tensor in _tensors(model):
-        if id(tensor) not in memo:
-            fresh = convert(tensor)
-            if isinstance(tensor, nn.Parameter) and not isinstance(fresh, nn.Parameter):
-                fresh = nn.Parameter(fresh, tensor.requires_grad)
-            memo[id(tensor)] = fresh
-    return copy.deepcopy(model, memo)
 
 
 def _paths_under(model: nn.Module, divisions: list[Division], parts: list[int]) -> set[str]:

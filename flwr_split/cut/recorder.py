@@ -11,11 +11,12 @@ import inspect
 import operator
 import random
 import sys
+import traceback
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from types import EllipsisType, FrameType, NoneType
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -23,12 +24,16 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from flwr_split.cut.graph import Attribute, Call, Graph, Node, has_hooks, writes_first_argument
+from flwr_split.cut.inspection import GENERATORS, attributes, freeze, is_layer, reads_device_type
 from flwr_split.cut.symbol import META, NEEDS_VALUE, Symbol, UnfollowableError, method
-from flwr_split.errors import one_line
+from flwr_split.errors import in_users_code, one_line, place_in_users_code
 from flwr_split.nested import find, replace
 from flwr_split.randomness import Stream
 
 _TO_PYTHON = frozenset({"bool", "int", "float", "index", "contains", "array", "numpy"})
+_ABOUT_THE_RUN = frozenset(
+    {"set", "is_cuda", "is_cpu", "requires_grad", "register_hook", "retain_grad", "backward"}
+)
 _BORROWS = {
     "view_as": ("view", "shape"),
     "reshape_as": ("reshape", "shape"),
@@ -43,21 +48,22 @@ _CONSTANTS = (
     *(NoneType, EllipsisType, int, float, complex, str, range, enum.Enum, np.generic, np.ndarray),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
 )
+_DRAWS = "draws from Python's or NumPy's random generator"
 _PLUMBING = ("flwr_split.cut.", "flwr_split.nested", "torch.overrides", "torch.nn.modules.module")
 
 
 def record(
-    model: nn.Module, arguments: dict[str, Any], attributes: dict[int, Attribute], keep: set[str]
+    model: nn.Module, arguments: dict[str, Any], places: dict[int, Attribute], keep: set[str]
 ) -> Graph:
     """Record one call of `model`, which is a throwaway copy on the meta device.
 
     `arguments` are keyed by position ("0", "1") or keyword, and `Unknown` marks those that
-    become symbols. `attributes` names the model's tensors by id. The `torch.nn` layers in
+    become symbols. `places` names the model's tensors by id. The `torch.nn` layers in
     `keep` are followed instead of being taken whole.
     """
     # A new thread starts free of the caller's grad mode, autocast and profiler.
     with Stream(0), ThreadPoolExecutor(1) as thread:
-        return thread.submit(Recorder(attributes, keep).run, model, arguments).result()
+        return thread.submit(Recorder(places, keep).run, model, arguments).result()
 
 
 class Unknown:
@@ -67,14 +73,14 @@ class Unknown:
 class Recorder(TorchFunctionMode):
     """Builds a `Graph` from the torch calls and submodule calls of one thread."""
 
-    def __init__(self, attributes: dict[int, Attribute], keep: set[str]) -> None:
+    def __init__(self, places: dict[int, Attribute], keep: set[str]) -> None:
         super().__init__()
         self._graph = Graph()
         self._keep = keep
-        self._known: dict[int, Node | Attribute] = dict(attributes)
+        self._known: dict[int, Node | Attribute] = dict(places)
         self._alive: list[Tensor] = []  # Keeps the ids in `_known` from being reused.
         self._paused = False
-        self._in_isinstance = False
+        self._asking_type = False
         self._obstacle: str | None = None
         self._generators = _python_generators()
 
@@ -112,7 +118,9 @@ class Recorder(TorchFunctionMode):
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
         name = name.strip("_") if name.startswith("__") else name
         if func.__name__ == f"__{name}__" and name in _TO_PYTHON and args[0].is_meta:
-            raise UnfollowableError(NEEDS_VALUE)
+            self.give_up(NEEDS_VALUE)
+        if name in _ABOUT_THE_RUN:
+            self.give_up(f"uses a tensor's {name}" if name != "set" else "assigns to a tensor")
         return self.call(name, func, args, kwargs)
 
     def call(self, name: str, func: Any, args: tuple[Any, ...], kwargs: Any = None) -> Any:
@@ -124,8 +132,17 @@ class Recorder(TorchFunctionMode):
 
     def type_was_asked(self) -> None:
         """Note that a symbol was asked for its class."""
-        if self._in_isinstance:
-            self._obstacle = "checks a value's type"
+        if self._asking_type:
+            self._note("checks a value's type")
+
+    def give_up(self, obstacle: str) -> NoReturn:
+        """Stop following the current module, even if its code catches the exception."""
+        self._note(obstacle)
+        raise UnfollowableError(obstacle)
+
+    def _note(self, obstacle: str) -> None:
+        if not (self._obstacle or self._paused):
+            self._obstacle = obstacle + place_in_users_code(traceback.walk_stack(sys._getframe()))
 
     def _visit(self, path: str, module: nn.Module, run: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self._paused:
@@ -135,7 +152,7 @@ class Recorder(TorchFunctionMode):
         find_nodes = operator.attrgetter("_node")
         replace((args, kwargs), Symbol, find_nodes)  # Members get nodes before the call starts.
         start, calls = len(graph.nodes), len(graph.calls)
-        if path and _is_layer(module) and path not in self._keep:
+        if path and is_layer(module) and path not in self._keep:
             result = self._emit("layer", name, path, run, args, kwargs, module)
         else:
             untouched = replace((args, kwargs), Tensor, lambda tensor: tensor)
@@ -154,7 +171,10 @@ class Recorder(TorchFunctionMode):
         if path and has_hooks(module):
             return None, "has hooks"
         outer, self._obstacle = self._obstacle, None
-        result = None
+        held, result = attributes(module), None
+        before = freeze(held)
+        if any(isinstance(value, GENERATORS) for value in held.values()):
+            self._obstacle = _DRAWS
         try:
             result = run(*args, **kwargs)
             if not path:
@@ -164,13 +184,15 @@ class Recorder(TorchFunctionMode):
         except Exception as error:
             self._obstacle = self._obstacle or f"raises {one_line(error).rstrip('.')}"
         self._notice_draws()
+        if freeze(held) != before:
+            self._obstacle = self._obstacle or "changes a list, dict or object that it holds"
         obstacle, self._obstacle = self._obstacle, outer
         return result, obstacle
 
     def _notice_draws(self) -> None:
         if (now := _python_generators()) != self._generators:
             self._generators = now
-            self._obstacle = "draws from Python's or NumPy's random generator"
+            self._obstacle = self._obstacle or _DRAWS
 
     def _emit(
         self,
@@ -184,7 +206,7 @@ class Recorder(TorchFunctionMode):
     ) -> Any:
         """Add a node, and work out its result's shape if its arguments' shapes are known."""
         with self._pause():
-            in_place = writes_first_argument(name, kwargs, module) or name == "set"
+            in_place = writes_first_argument(name, kwargs, module)
             result: Any = Unknown()
             if not find((args, kwargs), Symbol) and (kind != "block" or target):
                 result = _evaluate(run, args, kwargs)
@@ -193,6 +215,8 @@ class Recorder(TorchFunctionMode):
                 if not (in_place or module or find(result, (Tensor, Unknown))):
                     return result
         node = self._add(kind, name, target, *self._refer((args, kwargs)), module=module)
+        if in_place and args and isinstance(node.args[0], Tensor):
+            self.give_up("changes a tensor that is not the model's")
         with self._pause():
             if in_place and args and issubclass(type(args[0]), Tensor):
                 return args[0]
@@ -257,19 +281,23 @@ class Recorder(TorchFunctionMode):
         """Notice what neither symbols nor torch report, and a graph would silently drop."""
         if self._paused:
             return
-        if function is isinstance:
-            caller = frame.f_globals.get("__name__", "")
-            self._in_isinstance = event == "c_call" and not caller.startswith(_PLUMBING)
-        elif event == "call" and frame.f_code in _UNREPEATABLE:
-            self._obstacle = _UNREPEATABLE[frame.f_code]
-        elif event == "call" and frame.f_code is nn.Module.__setattr__.__code__:
+        code, by_model = frame.f_code, not frame.f_globals.get("__name__", "").startswith(_PLUMBING)
+        if function is isinstance or function is hasattr:
+            self._asking_type = event == "c_call" and by_model
+        elif function is torch.is_grad_enabled and in_users_code(frame):
+            self._note("asks whether gradients are on")
+        elif event == "call" and code in _UNREPEATABLE:
+            self._note(_UNREPEATABLE[code])
+        elif event == "call" and code is nn.Module.__setattr__.__code__:
             module, name, value = (frame.f_locals[key] for key in ("self", "name", "value"))
             if getattr(module, name, value) is not value:
-                self._obstacle = f"assigns to the attribute {name!r}"
-
-
-def _is_layer(module: nn.Module) -> bool:
-    return type(module).__module__.startswith("torch.nn.") and not isinstance(module, nn.Sequential)
+                self._note(f"assigns to the attribute {name!r}")
+        elif event == "call" and in_users_code(frame):
+            self._graph.names.update(code.co_names)
+            if reads_device_type(code):
+                self._note("depends on the type of device")
+            if any(type(frame.f_globals.get(name)) in GENERATORS for name in code.co_names):
+                self._note(_DRAWS)
 
 
 def _evaluate(run: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

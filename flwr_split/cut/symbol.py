@@ -27,14 +27,20 @@ class UnfollowableError(TypeError):
 class Symbol:
     """Adds a node to the graph for everything that is done with it."""
 
+    _recorder: "Recorder"
+    _node: Node
+
     def __init__(self, recorder: "Recorder", node: Node) -> None:
-        self._recorder = recorder
-        self._node = node
+        vars(self).update(_recorder=recorder, _node=node)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
+        self._recorder.type_was_asked()
         return META if name == "device" else _Member(self, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        self._recorder.give_up(f"assigns to a tensor's {name}")
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -49,23 +55,24 @@ class Symbol:
         frame = sys._getframe(1)
         step = next(i for i in dis.get_instructions(frame.f_code) if i.offset >= frame.f_lasti)
         if step.opname != "UNPACK_SEQUENCE":
-            raise UnfollowableError(NEEDS_VALUE)
+            self._recorder.give_up(NEEDS_VALUE)
         items = range(step.argval)
         return iter([self._recorder.call("getitem", operator.getitem, (self, i)) for i in items])
 
-    def _unknown(self, *_: object) -> NoReturn:
-        raise UnfollowableError(NEEDS_VALUE)
+    def __index__(self) -> int:
+        raise UnfollowableError(NEEDS_VALUE)  # torch probes for this and copes, so it is not noted.
 
-    __bool__ = __len__ = __int__ = __float__ = __index__ = __contains__ = _unknown
+    def _unknown(self, *_: object) -> NoReturn:
+        self._recorder.give_up(NEEDS_VALUE)
+
+    __bool__ = __len__ = __int__ = __float__ = __contains__ = _unknown
 
 
 class _Member(Symbol):
     """`symbol.name`, which is a method if it gets called and a value if it gets used."""
 
     def __init__(self, owner: Symbol, name: str) -> None:
-        self._recorder = owner._recorder
-        self._owner = owner
-        self._name = name
+        vars(self).update(_recorder=owner._recorder, _owner=owner, _name=name)
 
     @functools.cached_property
     def _node(self) -> Node:  # type: ignore[override]

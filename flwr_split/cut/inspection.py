@@ -1,0 +1,108 @@
+"""Looks at what a model holds and what its code does, apart from its weights."""
+
+import copy
+import dis
+import functools
+import itertools
+import random
+from collections import deque
+from collections.abc import Callable, Iterator
+from types import CellType, CodeType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from flwr_split.cut.graph import Attribute
+from flwr_split.errors import CutError, one_line
+
+GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
+
+_BOOKKEEPING = frozenset(vars(nn.Module())) | {"forward", "_call_impl"}
+_DEPTH = 3
+
+
+def is_layer(module: nn.Module) -> bool:
+    """Whether the module is one of `torch.nn`'s own, other than a container."""
+    return type(module).__module__.startswith("torch.nn.") and not isinstance(module, nn.Sequential)
+
+
+def attributes(module: nn.Module) -> dict[str, Any]:
+    """Return a module's own attributes and the buffers that `state_dict` leaves out."""
+    found = {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING}
+    if is_layer(module):  # Its private attributes and loose tensors derive from its weights.
+        found = {k: v for k, v in found.items() if k[0] != "_" and not isinstance(v, Tensor)}
+    return found | {name: module._buffers[name] for name in module._non_persistent_buffers_set}
+
+
+def freeze(value: Any, tensor: Callable[[Tensor], Any] = id, depth: int = _DEPTH) -> Any:
+    """Return something that equals another such result if the value has not changed."""
+    kind = type(value)
+    if value is None or issubclass(kind, int | float | str):
+        return repr(value)
+    if issubclass(kind, Tensor):
+        return tensor(value)
+    if issubclass(kind, np.ndarray):
+        return value.tolist()
+    if depth and issubclass(kind, list | tuple | deque):
+        return [freeze(item, tensor, depth - 1) for item in value]
+    if depth and issubclass(kind, dict):
+        return {str(key): freeze(item, tensor, depth - 1) for key, item in value.items()}
+    if issubclass(kind, FunctionType | type(len)):
+        return value.__name__
+    plain = (
+        not issubclass(kind, nn.Module | ModuleType | type) and "flwr_split" not in kind.__module__
+    )
+    if depth and plain and hasattr(value, "__dict__"):
+        return freeze(vars(value), tensor, depth - 1)
+    return kind.__name__
+
+
+@functools.cache
+def reads_device_type(code: CodeType) -> bool:
+    """Whether the code has `something.device.type`, which a record cannot know."""
+    if "device" not in code.co_names:
+        return False
+    steps = itertools.pairwise(step.argval for step in dis.get_instructions(code))
+    return ("device", "type") in list(steps)
+
+
+def tensors_of(model: nn.Module) -> Iterator[tuple[Attribute, Tensor]]:
+    """Yield every tensor that a module of the model holds directly."""
+    for path, module in model.named_modules():
+        for table in (module._parameters, module._buffers, vars(module)):
+            for name, value in table.items():
+                if isinstance(value, Tensor):
+                    yield Attribute(path, name), value
+
+
+def copy_model(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> nn.Module:
+    """Copy a model, with each of its tensors converted instead of copied."""
+    memo: dict[int, Any] = {}
+    for _, tensor in tensors_of(model):
+        if id(tensor) not in memo:
+            fresh = convert(tensor)
+            if isinstance(tensor, nn.Parameter) and not isinstance(fresh, nn.Parameter):
+                fresh = nn.Parameter(fresh, tensor.requires_grad)
+            memo[id(tensor)] = fresh
+    held = [value for module in model.modules() for value in vars(module).values()]
+    memo |= {id(value): value for value in held if type(value) is ModuleType}
+    try:
+        twin = copy.deepcopy(model, memo)
+    except (TypeError, RuntimeError) as error:
+        raise CutError(
+            f"The model cannot be copied ({one_line(error)}): keep that object outside it."
+        ) from None
+    # A copied lambda would still see the original model.
+    closures = {id(value) for value in held if type(value) is FunctionType and value.__closure__}
+    for module in twin.modules() if closures else ():
+        for name, value in vars(module).items():
+            if id(value) in closures:
+                cells = [
+                    CellType(memo.get(id(c.cell_contents), c.cell_contents))
+                    for c in value.__closure__
+                ]
+                parts = (value.__code__, value.__globals__, value.__name__, value.__defaults__)
+                vars(module)[name] = rebound = FunctionType(*parts, tuple(cells))
+                rebound.__kwdefaults__ = value.__kwdefaults__
+    return twin
