@@ -149,3 +149,65 @@ def test_dirichlet_shares_have_the_textbook_variance(alpha):
     ]
     expected = (parts - 1) / (parts**2 * (parts * alpha + 1))
     assert np.var(shares) == pytest.approx(expected, rel=0.15)
+
+
+TABLE = """patient_id,Age,sex,level,split
+7,41,F,1.5,train
+8,52,M,2.25,train
+9,63,F,3,test
+10,74,M,4.5,val
+"""
+
+
+def csv(folder, text, **reading):
+    (folder / "table.csv").write_bytes(text.encode())
+    return load(str(folder / "table.csv"), **({"target": "level"} | reading))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        TABLE,
+        "\ufeff" + TABLE.replace("\n", "\r\n"),
+        TABLE.replace(",", " , ").upper(),
+        TABLE.replace("\n", ",\n") + ",,,,,\n\n",
+    ],
+)
+def test_csv(tmp_path, text):
+    data = csv(tmp_path, text)
+    assert data.features == ("age", "sex=f", "sex=m")
+    assert data.train.inputs.tolist() == [[41, 1, 0], [52, 0, 1]]
+    assert (data.train.labels.tolist(), data.test.labels.tolist()) == ([[1.5], [2.25]], [[3]])
+
+
+def test_csv_options(tmp_path):
+    data = csv(tmp_path, TABLE, target="sex", ignore="age", evaluate_on="val")
+    assert (data.features, data.names, data.test.labels.tolist()) == (("level",), ("f", "m"), [1])
+
+
+def test_whole_numbers_in_a_csv_are_classes_only_if_they_look_it(tmp_path):
+    def table(labels):
+        return "x,level\n" + "".join(f"1,{label}\n" for label in labels)
+
+    assert csv(tmp_path, table(range(50, 150))).regression
+    assert csv(tmp_path, table([0.0, 1.0] * 9)).outputs == 2
+    with pytest.raises(ConfigError, match="could hold classes or quantities"):
+        csv(tmp_path, table([10, 20, 30]))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (TABLE.replace(",", ";"), "with commas"),
+        ("Export\n" + TABLE, "column names on the first line"),
+        ("Export,,,,\n" + TABLE, "no name for column 2"),
+        (TABLE.replace("52", ""), "nothing in line 3, column 'age'"),
+        (TABLE.replace("2.25", '"2,25"'), "'2,25', not a plain number, in line 3"),
+        (TABLE.replace("level", "levels"), r"no column 'level' \(did you mean 'levels'"),
+        (TABLE.replace("val\n", "dev\n"), "'dev' in line 5, column 'split'"),
+        (TABLE.replace("sex", "age"), "two columns named 'age'"),
+    ],
+)
+def test_what_is_wrong_with_a_csv_is_named(tmp_path, text, message):
+    with pytest.raises(ConfigError, match=message):
+        csv(tmp_path, text)

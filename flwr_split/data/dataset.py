@@ -1,5 +1,6 @@
 """A data set in memory, and the checks that every reader's arrays go through."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,7 +13,22 @@ from flwr_split.errors import ConfigError
 
 MAX_CLASSES = 10_000
 _HELD_OUT = 0.2
-_FEW_VALUES = 20
+FEW_VALUES = 20
+
+
+class Reading(NamedTuple):
+    """How to read a data set. The fields are the run config's keys of the same names."""
+
+    target: str = ""
+    task: str = "auto"
+    ignore: str = ""
+    evaluate_on: str = "test"
+
+    def choose_held_out(self, source: str, available: Container[str]) -> str | None:
+        """Return "test" or "val", or None if the data has neither."""
+        if self.evaluate_on == "val" and "val" not in available:
+            raise ConfigError(f'{source} has no validation split: remove evaluate-on="val".')
+        return next((name for name in (self.evaluate_on, "val") if name in available), None)
 
 
 class Arrays(NamedTuple):
@@ -43,6 +59,7 @@ class Samples:
 
     def batch(self, indices: Tensor) -> tuple[Tensor, Tensor]:
         """Return what a model is fed: pixels run from 0 to 1, other inputs are unchanged."""
+        indices = indices.to(self.inputs.device)
         inputs = self.inputs.index_select(0, indices)
         if inputs.dtype == torch.uint8:
             inputs = inputs.float().div_(255)
@@ -51,12 +68,13 @@ class Samples:
 
 @dataclass(frozen=True)
 class Dataset:
-    """Samples to train on and samples held out. `names` are the classes', where known."""
+    """Training and held-out samples. `names` are the classes' and `features` the columns'."""
 
     train: Samples
     test: Samples
     outputs: int
     names: tuple[str, ...] = ()
+    features: tuple[str, ...] = ()
 
     @property
     def regression(self) -> bool:
@@ -65,7 +83,12 @@ class Dataset:
 
 
 def assemble(
-    source: str, train: Arrays, test: Arrays | None, task: str, names: tuple[str, ...] = ()
+    source: str,
+    train: Arrays,
+    test: Arrays | None,
+    task: str,
+    names: tuple[str, ...] = (),
+    features: tuple[str, ...] = (),
 ) -> Dataset:
     """Check a reader's arrays and make a data set; without `test`, hold out a fifth."""
     splits = {"training": train} | ({"test": test} if test else {})
@@ -83,15 +106,19 @@ def assemble(
         outputs = max(len(names), int(labels.max(initial=1)) + 1)
     samples = Samples(_as_tensor(train.inputs), targets[:train_count])
     if test:
-        return Dataset(
-            samples, Samples(_as_tensor(test.inputs), targets[train_count:]), outputs, names
-        )
-    held = torch.from_numpy(_hold_out(train_count, train.groups))
-    return Dataset(samples.take(~held), samples.take(held), outputs, names)
+        held_out = Samples(_as_tensor(test.inputs), targets[train_count:])
+    else:
+        held = torch.from_numpy(_hold_out(train_count, train.groups))
+        samples, held_out = samples.take(~held), samples.take(held)
+    return Dataset(samples, held_out, outputs, names, features)
 
 
 def _check(what: str, split: Arrays, train: Arrays) -> None:
-    inputs, labels, _ = split
+    inputs, labels, groups = split
+    if groups is not None and groups.size != len(inputs):
+        raise ConfigError(
+            f"{what} has {len(inputs)} inputs but {groups.size} groups: give each one."
+        )
     if inputs.dtype.kind not in "biuf":
         raise ConfigError(f"{what} has inputs of type {inputs.dtype}: they must be numbers.")
     if labels.ndim == 0 or len(inputs) != len(labels):
@@ -139,7 +166,7 @@ def _is_regression(source: str, labels: NDArray[Any], task: str, names: tuple[st
         return True
     whole = bool((labels == np.round(labels.astype(float))).all())
     if task == "auto" and labels.dtype.kind == "f":
-        if whole and len(np.unique(labels)) <= _FEW_VALUES:
+        if whole and len(np.unique(labels)) <= FEW_VALUES:
             raise ConfigError(
                 f"The labels in {source} are a few whole numbers stored as floats, which could be "
                 'classes or quantities: set task="classification" or task="regression".'

@@ -7,35 +7,38 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from flwr_split.data.dataset import Arrays, Dataset, assemble
+from flwr_split.data.dataset import Arrays, Dataset, Reading, assemble
 from flwr_split.errors import ConfigError, did_you_mean, one_line, require
 
 MIXED_SIZE = (64, 64)
 """What images are resized to, if they differ in size."""
 
 
-def read_huggingface(source: Path | str, target: str, task: str) -> Dataset:
+def read_huggingface(source: Path | str, reading: Reading) -> Dataset:
     """Read the inputs, which are one image column or else all other columns, and the labels."""
     datasets = require("datasets", "data")
     splits = _open(datasets, source)
     if "train" not in splits:
         raise ConfigError(f"{source} has the splits {', '.join(splits)}: name one of them train.")
-    used = [splits["train"], *[splits[n] for n in ("test", "validation") if n in splits][:1]]
+    splits = {"val" if name == "validation" else name: split for name, split in splits.items()}
+    held_out = reading.choose_held_out(str(source), splits)
+    used = [splits[name] for name in ("train", held_out) if name]
     features = used[0].features
-    target = _choose_target(datasets, source, features, target)
+    target = _choose_target(datasets, source, features, reading.target)
     table = datasets.concatenate_datasets(used)
     images = [name for name, kind in features.items() if isinstance(kind, datasets.Image)]
     if len(images) > 1:
         raise ConfigError(f"{source} has several image columns, {images}: keep one of them.")
+    unused = {target, *map(str.strip, reading.ignore.split(","))}
     if images:
         inputs = _pixels(table.cast_column(images[0], datasets.Image(decode=False)), images[0])
     else:
-        inputs = _numbers(table, source, [name for name in features if name != target])
+        inputs = _numbers(table, source, [name for name in features if name not in unused])
     labels = _column(table, source, target)
     count = len(used[0])
     test = Arrays(inputs[count:], labels[count:]) if used[1:] else None
     names = tuple(getattr(features[target], "names", ()))
-    return assemble(str(source), Arrays(inputs[:count], labels[:count]), test, task, names)
+    return assemble(str(source), Arrays(inputs[:count], labels[:count]), test, reading.task, names)
 
 
 def _open(datasets: Any, source: Path | str) -> Any:

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from flwr_split.data.dataset import Arrays, Dataset, assemble
+from flwr_split.data.dataset import Arrays, Dataset, Reading, assemble
 from flwr_split.data.huggingface import read_huggingface
+from flwr_split.data.tables import read_csv
 from flwr_split.errors import ConfigError, one_line, require
 
 _HUB_NAME = re.compile(r"([\w-][\w.-]*/)?[\w-][\w.-]*")
@@ -21,14 +22,15 @@ _KINDS = ("images", "labels")
 _lock = threading.Lock()
 
 
-def load(source: str, target: str = "", task: str = "auto") -> Dataset:
-    """Return "digits", a `.npz` file, or a Hugging Face data set by folder or name.
+def load(source: str, **reading: str) -> Dataset:
+    """Return "digits", a `.npz` or `.csv` file, or a Hugging Face data set by folder or name.
 
-    It is read once for each process, and again if the file has changed.
+    The keywords are the fields of `Reading`. It is read once for each process, and again
+    if the file has changed.
     """
     path = locate(source)
     with _lock:
-        return _read(source, path, path and path.stat().st_mtime_ns, target, task)
+        return _read(source, path, path and path.stat().st_mtime_ns, Reading(**reading))
 
 
 def locate(source: str) -> Path | None:
@@ -42,35 +44,42 @@ def locate(source: str) -> Path | None:
     if _HUB_NAME.fullmatch(source) and not in_a_folder and path.suffix not in _FILE_SUFFIXES:
         return None
     raise ConfigError(
-        f"The dataset {path} does not exist: give the absolute path of a .npz file or a folder, "
+        f"The dataset {path} does not exist: give the absolute path of a file or a folder, "
         'a Hugging Face name, or "digits".'
     )
 
 
 @functools.lru_cache(maxsize=1)
-def _read(source: str, path: Path | None, _: int | None, target: str, task: str) -> Dataset:
+def _read(source: str, path: Path | None, _: int | None, reading: Reading) -> Dataset:
     if source == "digits":
+        reading.choose_held_out(source, ())
         digits = require("sklearn.datasets", "data").load_digits()
-        return assemble(source, Arrays(digits.images[:, None] / 16, digits.target), None, task)
+        return assemble(
+            source, Arrays(digits.images[:, None] / 16, digits.target), None, reading.task
+        )
     if path is None or path.is_dir():
-        return read_huggingface(path or source, target, task)
+        return read_huggingface(path or source, reading)
+    if path.suffix.lower() == ".csv":
+        return read_csv(path, reading)
     if path.suffix.lower() != ".npz":
         raise ConfigError(
-            f"The dataset {path} is not of a kind that can be read: give a .npz file, or the "
+            f"The dataset {path} cannot be read: give a .npz or .csv file, or the "
             "folder of a Hugging Face data set."
         )
-    return _read_npz(path, task)
+    return _read_npz(path, reading)
 
 
-def _read_npz(path: Path, task: str) -> Dataset:
+def _read_npz(path: Path, reading: Reading) -> Dataset:
     try:
         with path.open("rb") as handle, np.lib.npyio.NpzFile(handle) as file:
             keys = file.files
-            held_out = next((name for name in ("test", "val") if f"{name}_images" in keys), None)
+            held_out = reading.choose_held_out(str(path), [k.removesuffix("_images") for k in keys])
             wanted = [
                 f"{split}_{kind}" for split in ("train", held_out) if split for kind in _KINDS
             ]
             arrays = {key: file[key] for key in (*wanted, "train_groups") if key in keys}
+    except ConfigError:
+        raise
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise ConfigError(
             f"{path} cannot be read ({one_line(error)}): save plain arrays with numpy.savez."
@@ -85,7 +94,7 @@ def _read_npz(path: Path, task: str) -> Dataset:
         inputs = _channels_first(arrays[f"{name}_images"], path)
         return Arrays(inputs, arrays[f"{name}_labels"], arrays.get(f"{name}_groups"))
 
-    return assemble(str(path), split("train"), split(held_out) if held_out else None, task)
+    return assemble(str(path), split("train"), split(held_out) if held_out else None, reading.task)
 
 
 def _channels_first(images: NDArray[Any], path: Path) -> NDArray[Any]:
