@@ -4,16 +4,13 @@ Usage: python benchmarks/main_job.py DATA.npz [--rounds 10] [--seeds 3]
 """
 
 import argparse
-import json
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from common import run
 
 from flwr_split.data import load
 from flwr_split.nn import CNN
@@ -42,13 +39,9 @@ def split_run(source: str, rounds: int, seed: int, runtime: list[str]) -> tuple[
     """Return a GSFL run's metrics and the whole command's wall time."""
     with tempfile.TemporaryDirectory() as folder:
         settings = {"dataset": source, "groups": GROUPS, "num-server-rounds": rounds, "seed": seed}
-        words = [f"-c{key}='{value}'" for key, value in {**settings, "output-dir": folder}.items()]
-        command = [Path(sys.executable).with_name("flwr-split"), "run", f"--nodes={CLIENTS}"]
         start = time.perf_counter()
-        subprocess.run([*command, *runtime, *words], check=True, stdout=subprocess.DEVNULL)
-        seconds = time.perf_counter() - start
-        lines = Path(folder, "metrics.jsonl").read_text().splitlines()
-    return [json.loads(line) for line in lines], seconds
+        rows = run(folder, "gsfl", settings, f"--nodes={CLIENTS}", *runtime)
+        return rows, time.perf_counter() - start
 
 
 def main() -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from flwr_split.app.runtime import simulate
-    from flwr_split.client import attach, split_mod
+    from flwr_split.client import attach, prepare, split_mod
     from flwr_split.cut import split
     from flwr_split.errors import ConfigError, CutError, LinkError, SplitError
 
@@ -18,12 +18,19 @@ __all__ = [
     "LinkError",
     "SplitError",
     "attach",
+    "prepare",
     "simulate",
     "split",
     "split_mod",
 ]
 
-_HOMES = {"attach": "client", "split_mod": "client", "simulate": "app.runtime", "split": "cut"}
+_HOMES = {
+    "attach": "client",
+    "prepare": "client",
+    "split_mod": "client",
+    "simulate": "app.runtime",
+    "split": "cut",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -11,7 +11,7 @@ from flwr_split.link import Frame, decode, encode
 
 NOTE = "flwr-split"
 BODY = "flwr-split.body"
-"""The body on its way to and from a simulation worker. It is never sent to a real SuperNode."""
+"""The body on its way to and from a simulation worker, or finished, in a `Delivery`."""
 
 VERSION = 1
 
@@ -71,17 +71,31 @@ class Ticket(Note):
     body_seed: int | None
     simulated: bool
     threads: int | None
-    together: bool  # The lane's clients must all run at once.
+    order: str  # The lane's.
+    run: str  # Names what a site keeps between turns.
+    heads: str  # "sent", "private" or "frozen".
+    returns: list[str]  # The keys that go back to the server.
+    selection: dict[str, Any] | None
+    local_loss: bool
     invitation: dict[str, str] | None
 
 
 @dataclass
 class Receipt(Note):
-    """Reports a local turn's sample count, and what its meter counted."""
+    """Reports a turn's samples, trained on and scored, and what a local link's meter counted."""
 
     weight: float
+    scored: int
     up: dict[str, int]
     down: dict[str, int]
+
+
+@dataclass
+class Delivery(Note):
+    """Asks a site to save its model; in the answer, `folder` is the file that it wrote."""
+
+    run: str
+    folder: str | None
 
 
 @dataclass

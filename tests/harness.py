@@ -8,6 +8,7 @@ from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import ServerApp
 from models import Net
+from torch.utils.data import DataLoader
 
 from flwr_split import attach, simulate, split_mod
 
@@ -31,6 +32,11 @@ def batches(partition, size):
     return list(zip(images.split(8), labels.split(8), strict=True)) if size else []
 
 
+def loader_of(data, **options):
+    samples = [sample for batch in data for sample in zip(*batch, strict=True)]
+    return DataLoader(samples, **({"batch_size": 8} | options))
+
+
 def sgd_loop(model, data):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
     model.train()
@@ -46,8 +52,8 @@ def total_loss(model, data):
         return sum(F.cross_entropy(model(x), y, reduction="sum").item() for x, y in data)
 
 
-def client_app(sizes=SIZES, loop=sgd_loop, make=make_net, split=True, mods=()):
-    app = ClientApp(mods=[split_mod, *mods] if split else [])
+def client_app(sizes=SIZES, loop=sgd_loop, make=make_net, split=True, mods=(), outer_mods=()):
+    app = ClientApp(mods=[*outer_mods, split_mod, *mods] if split else [])
 
     def load(msg, context):
         partition = context.node_config["partition-id"]
@@ -61,7 +67,7 @@ def client_app(sizes=SIZES, loop=sgd_loop, make=make_net, split=True, mods=()):
     @app.train()
     def train(msg, context):
         model, data, size = load(msg, context)
-        loop(model, data)
+        size = loop(model, data) or size
         metrics = MetricRecord({"num-examples": size, "size": size})
         content = RecordDict({"arrays": ArrayRecord(model.state_dict()), "metrics": metrics})
         return Message(content, reply_to=msg)

@@ -147,7 +147,7 @@ def test_regression_in_the_targets_own_units(tmp_path):
         ("cut=blok1", "(did you mean 'block1'?). Cuts that work: block1.0, "),
         ("tail=block1", "Tails that work with this cut: "),
         ("tail=out loss-on=server", "A tail keeps the labels on the client"),
-        (OWN, "a cut is the name of a submodule. Cuts that work: 1, 2, 3"),
+        (OWN, "head's last submodule. Cuts that work: 1, 2, 3"),
         ("model=resnet", "no built-in model 'resnet'"),
         ("model=nowhere:net", "No module named 'nowhere'"),
         ("model=models:Net cut=pool", "does not fit data with inputs of 1x8x8"),

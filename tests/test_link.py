@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from flwr_split import ConfigError, LinkError
-from flwr_split.link import Frame, Link, LinkServer, RemoteEndpoint, decode, encode
+from flwr_split.link import Frame, LinkServer, NetworkLink, decode, encode
 from flwr_split.link.tls import SERVER_NAME, make_certificate
 
 
@@ -99,7 +99,7 @@ def server():
 
 
 def double(invitation, value):
-    link = Link(RemoteEndpoint(invitation))
+    link = NetworkLink(invitation)
     try:
         return link.request({"x": value})["x"]
     finally:

@@ -1,13 +1,14 @@
 """The built-in ClientApp."""
 
 import functools
+from typing import cast
 
 import torch
 from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from torch import nn
 
-from flwr_split.app import loops
+from flwr_split.app import loops, scoring
 from flwr_split.app.config import RunConfig
 from flwr_split.app.task import Task, build_model
 from flwr_split.client import attach, split_mod
@@ -24,7 +25,7 @@ def describe(msg: Message, context: Context) -> Message:
     """Tell the server the form of this node's data."""
     try:
         node = _Node(context)
-        content = Task.of(node.data, node.own_data).write(RecordDict())
+        content = Task.of(node.data, node.config, node.own_data).write(RecordDict())
     except SplitError as error:
         content = Failure(str(error)).write(RecordDict())
     return Message(content, reply_to=msg)
@@ -37,7 +38,7 @@ def train(msg: Message, context: Context) -> Message:
     node = _Node(context)
     samples = node.share(node.data.train, node.config.partition)
     model, task = node.attach(msg)
-    metrics = loops.train(model, samples, node.config, task)
+    metrics = loops.train(model, samples, node.config, task, _round_of(msg))
     arrays = ArrayRecord(model.state_dict())
     return Message(
         RecordDict({"arrays": arrays, "metrics": MetricRecord({**metrics})}), reply_to=msg
@@ -50,8 +51,12 @@ def evaluate(msg: Message, context: Context) -> Message:
     node = _Node(context)
     samples = node.share(node.data.test, "iid")
     model, task = node.attach(msg)
-    metrics = loops.evaluate(model.eval(), samples, task)
+    metrics = scoring.evaluate(model.eval(), samples, node.config, task, _round_of(msg))
     return Message(RecordDict({"metrics": MetricRecord({**metrics})}), reply_to=msg)
+
+
+def _round_of(msg: Message) -> int:
+    return cast(int, msg.content["config"]["server-round"])
 
 
 class _Node:
@@ -72,7 +77,7 @@ class _Node:
             raise ConfigError(f"partition-id={self._part} is not from 0 to {self._parts - 1}.")
         self._device = device_for(self._part)
         source = str(settings.get("dataset", config.dataset))
-        self.data: Dataset = load(source, config.target, config.task)
+        self.data: Dataset = load(source, **config.reading)
 
     def share(self, samples: Samples, spec: str) -> Samples:
         if self.own_data or self.config.strategy == "centralized":
@@ -83,7 +88,7 @@ class _Node:
     def attach(self, msg: Message) -> tuple[nn.Module, Task]:
         task = Task.from_bytes(msg.content["config"]["task"])  # type: ignore[arg-type]
         if self.own_data:
-            task.check_covers(Task.of(self.data))
+            task.check_covers(Task.of(self.data, self.config))
         return attach(build_model(self.config, task), msg).to(self._device), task
 
 

@@ -17,7 +17,17 @@ from pydantic import (
 
 from flwr_split.errors import ConfigError, did_you_mean
 
-Method = Literal["centralized", "fedavg", "split-learning", "splitfed-v1", "splitfed-v2", "gsfl"]
+Method = Literal[
+    "centralized",
+    "fedavg",
+    "split-learning",
+    "splitfed-v1",
+    "splitfed-v2",
+    "gsfl",
+    "multi-site",
+    "fslearning",
+    "local-loss",
+]
 
 
 class RunConfig(BaseModel):
@@ -37,11 +47,18 @@ class RunConfig(BaseModel):
     tail: str = ""
     groups: PositiveInt | Literal["auto"] = "auto"
     interleave: Literal["turn", "batch"] = "turn"
+    heads: Literal["", "shared", "private", "frozen", "handed-on", "averaged"] = ""
     codec: Literal["none"] = "none"
     loss_on: Literal["client", "server"] = "client"
+    selection: str = ""
+    selection_budget: float = Field(default=0.5, gt=0, le=1)
+    selection_trim: float = Field(default=0.0, ge=0, lt=1)
+    selection_train_on: Literal["all", "selected"] = "all"
     dataset: str = Field(default="digits", min_length=1)
     target: str = ""
     task: Literal["auto", "classification", "regression"] = "auto"
+    ignore: str = ""
+    evaluate_on: Literal["test", "val"] = "test"
     partition: str = "iid"
     num_server_rounds: PositiveInt = 10
     local_epochs: PositiveInt = 1
@@ -49,8 +66,11 @@ class RunConfig(BaseModel):
     batch_size: PositiveInt = 32
     optimizer: Literal["sgd", "adam"] = "sgd"
     learning_rate: PositiveFloat = 0.02
+    schedule: Literal["constant", "cosine"] = "constant"
     momentum: float = Field(default=0.9, ge=0, lt=1)
     weight_decay: NonNegativeFloat = 0.0
+    class_weights: Literal["none", "balanced"] = "none"
+    bootstrap: NonNegativeInt = 0
     fraction_train: float = Field(default=1.0, gt=0, le=1)
     seed: int = Field(default=0, ge=0, lt=2**63)
     min_nodes: PositiveInt = 2
@@ -82,7 +102,15 @@ class RunConfig(BaseModel):
             rule = " or ".join(rules).replace("Input", "it", 1).replace("Input should be ", "")
             rule = rule.removeprefix("Value error, ")
             raise ConfigError(f"{key}={values[key]!r} is not valid: {rule}.") from None
-        if config.loss_on == "server" and config.tail:
+        if config.heads and config.strategy not in ("multi-site", "fslearning"):
+            raise ConfigError('heads is for "multi-site" and "fslearning": remove it.')
+        if not config.selection and config.selection_budget != 0.5:
+            raise ConfigError('selection-budget needs a rule: set selection="balanced".')
+        if config.selection and not config.is_split:
+            raise ConfigError(f"{config.strategy} is a baseline on all samples: remove selection.")
+        if config.loss_on == "server" and config.strategy == "local-loss":
+            raise ConfigError('local-loss has a loss on each side: remove loss-on="server".')
+        if config.loss_on == "server" and (config.tail or config.strategy == "fslearning"):
             raise ConfigError('A tail keeps the labels on the client: remove loss-on="server".')
         if config.interleave == "batch" and config.strategy != "splitfed-v2":
             raise ConfigError('interleave="batch" needs strategy="splitfed-v2": change either.')
@@ -97,8 +125,18 @@ class RunConfig(BaseModel):
         """Whether the method cuts the model."""
         return self.strategy not in ("centralized", "fedavg")
 
+    @property
+    def reading(self) -> dict[str, str]:
+        """The keys that say how to read the data set."""
+        return self.model_dump(include={"target", "task", "ignore", "evaluate_on"})
+
+    @property
+    def all_at_once(self) -> bool:
+        """Whether all clients must run at the same time."""
+        return self.strategy == "multi-site" or self.interleave == "batch"
+
     def lanes(self, nodes: int) -> int:
         """Return a bound on the number of lanes that the method runs in parallel."""
         if self.strategy == "gsfl" and self.groups != "auto":
             return min(self.groups, nodes)
-        return nodes if self.strategy in ("fedavg", "splitfed-v1", "gsfl") else 1
+        return nodes if self.strategy in ("fedavg", "splitfed-v1", "gsfl", "local-loss") else 1

@@ -1,14 +1,33 @@
 """Turns a run config into a strategy. The baselines use the same engine, with no cut."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from flwr.app import MetricRecord
 from torch import nn
 
 from flwr_split.app.config import RunConfig
 from flwr_split.app.task import Task
 from flwr_split.errors import ConfigError
-from flwr_split.strategies import GSFL, Client, Lane, SplitFed, SplitLearning, SplitStrategy
+from flwr_split.strategies import (
+    GSFL,
+    Client,
+    FSLearning,
+    Lane,
+    LocalLoss,
+    MultiSite,
+    SplitFed,
+    SplitLearning,
+    SplitStrategy,
+)
+
+_PLAIN: dict[str, Callable[..., SplitStrategy]] = {
+    "split-learning": SplitLearning,
+    "multi-site": MultiSite,
+    "fslearning": FSLearning,
+    "local-loss": LocalLoss,
+}
 
 
 class _Centralized(SplitStrategy):
@@ -30,6 +49,7 @@ def build_strategy(
         "link_address": config.link_address,
         "link_public_address": config.link_public_address or None,
         "min_evaluate_nodes": 1,
+        "evaluate_metrics_aggr_fn": lambda *_: MetricRecord(),  # The app reads each site's own.
     }
     if config.strategy == "centralized":
         if task.own_data:
@@ -39,8 +59,16 @@ def build_strategy(
         return SplitFed(model, None, **options)
     cut = (model, config.cut, config.tail or None)
     options |= {"example": torch.zeros(2, *task.shape), "codec": config.codec}
-    if config.strategy == "split-learning":
-        return SplitLearning(*cut, **options)
+    if config.selection:
+        if task.regression:
+            raise ConfigError("Selection is for classes, not for quantities: remove selection.")
+        options |= config.model_dump(include={key for key in vars(config) if "selection" in key})
+    if config.heads:
+        options["heads"] = config.heads
+    if config.strategy == "local-loss" and task.regression:
+        raise ConfigError("local-loss is for classes, not for quantities: choose another strategy.")
+    if config.strategy in _PLAIN:
+        return _PLAIN[config.strategy](*cut, **options)
     if config.strategy == "gsfl":
         return GSFL(*cut, groups=config.groups, **options)
     version = int(config.strategy[-1])

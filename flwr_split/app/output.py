@@ -16,13 +16,14 @@ from flwr_split.app.task import Task
 from flwr_split.errors import ConfigError
 
 FORMAT = 1
-_FILES = ("run.json", "config.toml", "metrics.jsonl", "model.safetensors")
+_FILES = ("run.json", "config.toml", "metrics.jsonl", "model.safetensors", "body.safetensors")
 
 
 class RunDirectory:
     """Writes a run. Nothing is written before the first round has succeeded."""
 
-    def __init__(self, config: RunConfig, task: Task) -> None:
+    def __init__(self, config: RunConfig, task: Task, whole_model: bool) -> None:
+        self._weights = "model.safetensors" if whole_model else "body.safetensors"
         self._config = config
         self._task = task
         self._first_round_ended = 0.0
@@ -33,13 +34,16 @@ class RunDirectory:
                 f"The run cannot be written ({error}): set another output-dir."
             ) from None
 
-    def add_round(self, metrics: dict[str, Any], state: dict[str, Tensor]) -> None:
+    def add_round(
+        self, metrics: dict[str, Any], state: dict[str, Tensor], evaluation: dict[str, Any]
+    ) -> None:
         """Save the model and the round's metrics, and report progress."""
         if metrics["round"] == 1:
             self._describe_run()
-        partial = self.path / "model.safetensors.partial"
+        partial = self.path / f"{self._weights}.partial"
         save_file({key: tensor.contiguous() for key, tensor in state.items()}, partial)
-        partial.replace(self.path / "model.safetensors")
+        partial.replace(self.path / self._weights)
+        _write_json(self.path / "evaluation.json", evaluation)
         with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
             file.write(json.dumps(metrics) + "\n")
         print(self._progress(metrics), flush=True)
@@ -58,8 +62,9 @@ class RunDirectory:
             "versions": {name: importlib.metadata.version(name) for name in ("flwr", "torch")},
             "model": {"shape": task.shape, "outputs": task.outputs, "regression": task.regression},
             "classes": task.names,
+            "features": task.features,
         }
-        (self.path / "run.json").write_text(json.dumps(about, indent=2) + "\n", encoding="utf-8")
+        _write_json(self.path / "run.json", about)
         config = self._config.as_dict() | {"output-dir": str(self.path)}
         (self.path / "config.toml").write_text(tomli_w.dumps(config), encoding="utf-8")
 
@@ -71,7 +76,9 @@ class RunDirectory:
             pace = (now - self._first_round_ended) / (done - 1)
         minutes, seconds = divmod(round(pace * (rounds - done)), 60)
         scores = [
-            f"{key} {metrics[key]:.4f}" for key in ("loss", "accuracy", "mae") if key in metrics
+            f"{key} {metrics[key]:.4f}"
+            for key in ("loss", "accuracy", "auc", "mae", "rmsle")
+            if key in metrics
         ]
         return "  ".join(
             [
@@ -83,6 +90,10 @@ class RunDirectory:
                 f"{minutes}:{seconds:02} left",
             ]
         )
+
+
+def _write_json(path: Path, value: Any) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
 
 
 def _claim(config: RunConfig) -> Path:

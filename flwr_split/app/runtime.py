@@ -101,7 +101,7 @@ class _InProcessGrid(SimulationGrid):
             ids.append(uuid.uuid4().hex)
             set_message_id(message, ids[-1])
             ticket = Ticket.read(message.content)
-            pool = self._unlimited if ticket and ticket.together else self._workers
+            pool = self._unlimited if ticket and ticket.order != "turn" else self._workers
             self._pending[ids[-1]] = pool.submit(self._deliver, copy.deepcopy(message))
         return ids
 

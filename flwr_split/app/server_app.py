@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MessageType, R
 from flwr.serverapp import Grid, ServerApp
 from torch import nn
 
-from flwr_split.app import loops
+from flwr_split.app import scoring
 from flwr_split.app.config import RunConfig
 from flwr_split.app.methods import build_strategy
 from flwr_split.app.output import RunDirectory
@@ -57,24 +57,26 @@ class _Run:
     """Scores and saves each round's model. `sites` is what real SuperNodes said of their data."""
 
     def __init__(self, config: RunConfig, sites: Task | None) -> None:
+        data = None
         if sites and sites.own_data:
-            task, self._test = sites, None
+            task = sites
         else:
-            data = load(config.dataset, config.target, config.task)
-            task, self._test = Task.of(data), data.test.to(device_for(0))
+            data = load(config.dataset, **config.reading)
+            task = Task.of(data, config)
         with Stream(config.seed):
             model = build_model(config, task)
         self._arrays = ArrayRecord(model.state_dict())
         _check_fit(model, config, task)
-        cut = config.cut or (model.default_cut if isinstance(model, BuiltIn) else "")
-        resolved = {"model": model_name(config, task), "cut": cut}
-        self._config = config = config.model_copy(update=resolved)
+        self._config = config = _with_defaults(config, model, task)
         self._task = task
-        self.strategy = build_strategy(config, model, task, simulated=sites is None)
-        self.strategy.fraction_evaluate = float(task.own_data)
+        self.strategy = strategy = build_strategy(config, model, task, simulated=sites is None)
+        at_sites = data is None or strategy.heads == "private"
+        self._test = data.test.to(device_for(0)) if data and not at_sites else None
         self._model = model.to(device_for(0))
         self._whole = split(model, None)  # Runs channels-last where that is safe.
-        self._directory = RunDirectory(config, task)
+        self._directory = RunDirectory(config, task, whole_model=strategy.heads != "private")
+        strategy.fraction_evaluate = float(at_sites)
+        strategy.on_round, strategy.sites_dir = self._after_round, self._directory.path / "sites"
 
     def start(self, grid: Grid) -> None:
         config = self._config
@@ -86,33 +88,25 @@ class _Run:
         )
         settings = ConfigRecord({"task": self._task.to_bytes()})
         rounds = config.num_server_rounds
-        self.strategy.start(
-            grid, self._arrays, rounds, _ROUND_TIMEOUT, settings, settings, self._after_round
-        )
+        self.strategy.start(grid, self._arrays, rounds, _ROUND_TIMEOUT, settings, settings)
+        for site, path in self.strategy.site_models.items():
+            print(f"Site {site} has its model in {path}", flush=True)
         print(f"The run is in {self._directory.path}", flush=True)
 
     def close(self) -> None:
         self._directory.close()
 
     def _after_round(self, number: int, arrays: ArrayRecord) -> None:
-        if number == 0:
-            return
         state = arrays.to_torch_state_dict()
         training = self.strategy.latest[MessageType.TRAIN]
         meter = Meter()
         if self._config.strategy != "centralized":
             for outcome in self.strategy.latest.values():
                 meter.add(outcome.meter)
-        trained = self._mean_metrics(MessageType.TRAIN)
-        if self._test is None:
-            scores = self._mean_metrics(MessageType.EVALUATE)
-        else:
-            self._model.load_state_dict(state)
-            self._model.eval()
-            with Stream(self._config.seed):
-                scores = loops.evaluate(self._whole, self._test, self._task)
-            scores = scores if scores.pop("num-examples") else {}
-        if not all(map(math.isfinite, [*scores.values(), *trained.values()])):
+        trained = self.strategy.client_metrics(MessageType.TRAIN)
+        reports = self._evaluate(number, state)
+        scores = scoring.summarise(reports.values())
+        if not all(map(math.isfinite, [*scores.values(), cast(float, trained.get("loss", 0))])):
             raise SplitError(
                 f"Training diverged in round {number}: lower learning-rate, which is "
                 f"{self._config.learning_rate:g}."
@@ -122,6 +116,7 @@ class _Run:
             **scores,
             "train_loss": trained.get("loss"),
             "samples": int(sum(turn.weight or 0 for turn in training.turns)),
+            **({"scored": trained["scored"]} if "scored" in trained else {}),
             "failures": sum(turn.failure is not None for turn in training.turns),
             "train_seconds": training.seconds,
             "bytes_up": meter.up.total(),
@@ -131,11 +126,30 @@ class _Run:
                 "down": dict(sorted((+meter.down).items())),
             },
         }
-        self._directory.add_round(metrics, state)
+        tables = {who: scoring.as_table(report, self._task) for who, report in reports.items()}
+        self._directory.add_round(metrics, state, tables)
 
-    def _mean_metrics(self, kind: str) -> dict[str, Any]:
-        metrics = self.strategy.client_metrics(kind)
-        return {key: value for key, value in metrics.items() if not key.startswith("bytes_")}
+    def _evaluate(self, number: int, state: dict[str, torch.Tensor]) -> dict[str, Any]:
+        if self._test is None:
+            turns = sorted(
+                self.strategy.latest[MessageType.EVALUATE].turns, key=lambda t: t.client.id
+            )
+            return {f"site {t.client.id}": t.reply.content["metrics"] for t in turns if t.reply}
+        self._model.load_state_dict(state)
+        self._model.eval()
+        with Stream(self._config.seed):
+            return {
+                "all": scoring.evaluate(self._whole, self._test, self._config, self._task, number)
+            }
+
+
+def _with_defaults(config: RunConfig, model: nn.Module, task: Task) -> RunConfig:
+    """Fill in the keys whose defaults depend on the data and the model."""
+    found = {"model": model_name(config, task)}
+    if isinstance(model, BuiltIn):
+        found["cut"] = config.cut or model.default_cut
+        found["tail"] = config.tail or ("out" if config.strategy == "fslearning" else "")
+    return config.model_copy(update=found)
 
 
 def _ask_sites(grid: Grid, config: RunConfig) -> Task:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from flwr_split.app.config import RunConfig
+from flwr_split.cut.program import check_model
 from flwr_split.data import Dataset
 from flwr_split.errors import ConfigError, did_you_mean, one_line
 from flwr_split.messages import Note
@@ -23,18 +24,20 @@ class Task(Note):
 
     `moments` holds the mean and the mean square of each of the "inputs", if they are rows,
     and of each of the "labels", if they are quantities. Very small data sets give none away.
+    It holds each of the "classes" share of the samples only if class weights are asked for.
     """
 
     shape: list[int]
     outputs: int
     regression: bool
     names: list[str]
+    features: list[str]
     samples: int
     moments: dict[str, list[list[float]]]
     own_data: bool = False
 
     @classmethod
-    def of(cls, data: Dataset, own_data: bool = False) -> Self:
+    def of(cls, data: Dataset, config: RunConfig, own_data: bool = False) -> Self:
         """Describe a data set."""
         inputs, labels = data.train.inputs, data.train.labels
         moments = {
@@ -43,7 +46,9 @@ class Task(Note):
             if rows.dim() == 2 and len(rows) >= _FEWEST_FOR_MOMENTS
         }
         form = (list(inputs.shape[1:]), data.outputs, data.regression, list(data.names))
-        return cls(*form, len(labels), moments, own_data)
+        if config.class_weights == "balanced" and not data.regression and len(labels):
+            moments["classes"] = [(labels.bincount(minlength=data.outputs) / len(labels)).tolist()]
+        return cls(*form, list(data.features), len(labels), moments, own_data)
 
     @classmethod
     def merge(cls, tasks: Sequence["Task"]) -> Self:
@@ -55,21 +60,37 @@ class Task(Note):
         for name in {name for task in tasks for name in task.moments}:
             known = [task for task in tasks if name in task.moments]
             shares = torch.tensor([task.samples for task in known], dtype=torch.float64)
-            values = torch.tensor([task.moments[name] for task in known], dtype=torch.float64)
+            rows = [torch.tensor(task.moments[name], dtype=torch.float64).T for task in known]
+            values = nn.utils.rnn.pad_sequence(
+                rows, batch_first=True
+            ).mT  # A site may lack classes.
             moments[name] = torch.tensordot(shares / shares.sum(), values, dims=1).tolist()
         form = (first.shape, first.outputs, first.regression, first.names)
         samples = sum(task.samples for task in tasks)
-        return cls(*form, samples, moments, any(task.own_data for task in tasks))
+        return cls(*form, first.features, samples, moments, any(task.own_data for task in tasks))
 
     def check_covers(self, other: "Task") -> None:
         """Refuse a site's data if a model for this task cannot learn from it."""
         fits = other.outputs == self.outputs if self.regression else other.outputs <= self.outputs
         if not fits or any(
-            vars(self)[k] != vars(other)[k] for k in ("shape", "regression", "names")
+            vars(self)[k] != vars(other)[k] for k in ("shape", "regression", "names", "features")
         ):
             raise ConfigError(
                 f"The sites' data differ: one has {self}, another {other}. Prepare them alike."
             )
+
+    @property
+    def loss(self) -> str:
+        """The name of the loss."""
+        return "mse" if self.regression else "cross-entropy"
+
+    def class_weights(self) -> list[float] | None:
+        """Return weights that make all classes count alike, with a mean of 1 over the samples."""
+        if "classes" not in self.moments:
+            return None
+        shares = self.moments["classes"][0]
+        present = sum(share > 0 for share in shares)
+        return [1 / (present * share) if share else 0.0 for share in shares]
 
     def spread(self, name: str) -> tuple[Tensor, Tensor] | None:
         """Return the mean and standard deviation of the "inputs" or "labels", if known."""
@@ -83,12 +104,17 @@ class Task(Note):
         shape = "x".join(map(str, self.shape))
         names = f" ({', '.join(self.names[:12])})" if self.names else ""
         labels = f"{self.outputs} target(s)" if self.regression else f"{self.outputs} classes"
+        if self.features:
+            shape += f" ({', '.join(self.features[:20])}{', ...' * (len(self.features) > 20)})"
         return f"inputs of {shape} and {labels}{names}"
 
 
 def model_name(config: RunConfig, task: Task) -> str:
     """Return the model that was asked for, or the built-in one that fits the data."""
-    return config.model or ("mlp" if len(task.shape) == 1 else "cnn")
+    if config.model or len(task.shape) == 1:
+        return config.model or "mlp"
+    name = "lenet3d" if len(task.shape) == 4 else "cnn"
+    return f"{name}-tensor" if config.strategy == "fslearning" else name
 
 
 def build_model(config: RunConfig, task: Task) -> nn.Module:
@@ -101,9 +127,7 @@ def build_model(config: RunConfig, task: Task) -> nn.Module:
             f"There is no built-in model {name!r}{did_you_mean(name, MODELS)}: use "
             f"{', '.join(MODELS)}, or your own as package.module:callable."
         )
-    if name == "cnn" and not 2 <= len(task.shape) <= 4:
-        raise ConfigError(f'The model "cnn" cannot take {task}: use model="mlp".')
-    model = MODELS[name](task.shape, task.outputs, task.regression)
+    model: nn.Module = MODELS[name](task.shape, task.outputs, task.regression)
     state = model.state_dict()
     if "standardize.scale" in state and (spread := task.spread("inputs")):
         state["standardize.scale"].copy_(1 / spread[1])
@@ -122,6 +146,5 @@ def _build_users_model(name: str) -> nn.Module:
             f"model={name!r} cannot be built ({one_line(error)}): name a callable that can be "
             "imported and takes no arguments."
         ) from None
-    if not isinstance(model, nn.Module):
-        raise ConfigError(f"model={name!r} gave a {type(model).__name__}: return an nn.Module.")
+    check_model(model)
     return model

@@ -14,15 +14,23 @@ from flwr_split.cut import Program, Variant
 from flwr_split.cut.inspection import attributes, freeze
 from flwr_split.cut.program import device_of
 from flwr_split.errors import SplitError, one_line
-from flwr_split.link import Frame, Message, Meter, decode, encode
+from flwr_split.link import Message
 from flwr_split.nested import find, replace
 from flwr_split.randomness import Stream, holding
 
-LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "cross-entropy": F.cross_entropy,
-    "mse": F.mse_loss,
-}
-"""The losses that a client can ask the server to compute."""
+
+def mean_loss(
+    name: str, outputs: Tensor, labels: Tensor, balance: list[float] | None = None
+) -> Tensor:
+    """Return the "mse" or "cross-entropy" of a batch; `balance` weights the classes."""
+    if name == "mse":
+        return F.mse_loss(outputs, labels)
+    if balance is None:
+        return F.cross_entropy(outputs, labels)
+    # Unlike torch's weighted mean, this divides by the batch size, so that batches add up.
+    return (
+        F.cross_entropy(outputs, labels, reduction="none") * outputs.new_tensor(balance)[labels]
+    ).mean()
 
 
 class Body:
@@ -81,12 +89,10 @@ class Session:
         self,
         body: Body,
         seed: int,
-        meter: Meter,
         factory: OptimizerFactory | None = None,
         after_step: Callable[[], None] = lambda: None,
     ) -> None:
         self.body = body
-        self._meter = meter
         self._stream = Stream(seed)
         self._factory = factory
         self._after_step = after_step
@@ -99,18 +105,14 @@ class Session:
         self._optimizers: dict[int, Optimizer] = {}
         self._failure: str | None = None
 
-    def serve(self, request: Frame) -> Frame:
+    def answer(self, request: Message) -> Message:
         """Answer a request. After a failed update, the session answers nothing else."""
-        message = decode(request)
         try:
             with torch.inference_mode(False):
-                self._apply_updates(message.get("updates", []))
-                answer = self._ANSWERS[message["op"]](self, message)
+                self._apply_updates(request.get("updates", []))
+                return self._ANSWERS[request["op"]](self, request)
         except Exception as error:
-            answer = {"error": f"The body failed: {one_line(error)}"}
-        reply = encode(answer)
-        self._meter.count(request, reply)
-        return reply
+            return {"error": f"The body failed: {one_line(error)}"}
 
     def close(self) -> None:
         """Free what the turn held."""
@@ -121,7 +123,7 @@ class Session:
     def _forward(self, request: Message) -> Message:
         if "form" in request:
             self._variant = self.body.program.variant(request["form"])
-            if self._variant.digest != request["digest"]:
+            if request.get("digest") not in (None, self._variant.digest):
                 raise SplitError("the client's model differs from the server's: run the same code")
         variant = self._variant
         if variant is None:
@@ -138,7 +140,12 @@ class Session:
         ):
             results = variant.run_body(self.body.modules, activations, self._stream)
             if "loss" in request:
-                results = [LOSSES[request["loss"]](results[0], self._to_device(request["labels"]))]
+                if not variant.returns_body_output:
+                    raise SplitError(
+                        "it can compute a loss only if its result is the model's output"
+                    )
+                labels = self._to_device(request["labels"])
+                results = [mean_loss(request["loss"], results[0], labels, request.get("balance"))]
         reply: Message = {"activations": results}
         if assigned := [place for place in self.body.assigned() if place not in self._assigned]:
             self._assigned += assigned
@@ -180,7 +187,7 @@ class Session:
     def _norms(self, request: Message) -> Message:
         gradients = self._gradients.items()
         norms = [torch.linalg.vector_norm(g, request["order"]).double() for _, g in gradients]
-        return {"weights": list(self._gradients), "norms": torch.stack(norms)}
+        return {"numbers": list(self._gradients), "norms": torch.stack(norms)}
 
     def _flush(self, _: Message) -> Message:
         return {}
@@ -214,7 +221,7 @@ class Session:
                 self._computed.pop(call, None)
             case ["accumulate", call]:
                 # Never in place: autograd may hand out one tensor as several gradients.
-                for index, new in self._computed.pop(call).items():
+                for index, new in self._computed.pop(call, {}).items():
                     gradients[index] = gradients[index] + new if index in gradients else new
             case ["drop"]:
                 gradients.clear()

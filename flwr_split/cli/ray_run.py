@@ -54,7 +54,7 @@ def run_on_ray(config: RunConfig, nodes: int, workers: int | None) -> int:
 
 def size_workers(config: RunConfig, nodes: int, workers: int | None, cpus: int, gpus: int) -> str:
     """Return the `--federation-config` that gives each lane a worker, up to one for each core."""
-    needed = nodes if config.interleave == "batch" else 1
+    needed = nodes if config.all_at_once else 1
     workers = max(needed, workers or min(cpus, config.lanes(nodes)))
     settings = f"num-supernodes={nodes} client-resources-num-cpus=1 init-args-num-cpus={workers}"
     if not gpus:

@@ -2,35 +2,52 @@
 
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor, nn
 
+from flwr_split.client.feed import Feed
 from flwr_split.client.following import Follower
 from flwr_split.client.guard import Guard
 from flwr_split.client.remote import RemoteBody
 from flwr_split.client.standins import StandIn
-from flwr_split.cut import Program
+from flwr_split.cut import Program, Variant
 from flwr_split.cut.forms import name_arguments
+from flwr_split.cut.program import device_of
+from flwr_split.cut.stage import Values
 from flwr_split.errors import SplitError
 from flwr_split.link import Link
+from flwr_split.messages import Ticket
+from flwr_split.nested import replace
 from flwr_split.randomness import Stream, holding
+from flwr_split.selection import Selection
 
 
 class Attachment:
     """Replaces a model's `forward`, and the body's tensors with stand-ins, until `undo`."""
 
     def __init__(
-        self, model: nn.Module, program: Program, link: Link, stream: Stream, own_optimizer: bool
+        self,
+        model: nn.Module,
+        program: Program,
+        link: Link,
+        stream: Stream,
+        ticket: Ticket,
+        memory: dict[str, Tensor],
     ) -> None:
         self.model = model
-        self._program = program
-        self._stream = stream
+        self.stream = stream
+        self.feed = Feed(self, Selection(**ticket.selection) if ticket.selection else None, memory)
+        self.wants_batches = bool(ticket.selection or ticket.local_loss or ticket.order == "step")
+        self.program = program
+        self._ticket = ticket
+        self._still = self._freeze_head() if ticket.heads == "frozen" else []
         self._modules = dict(model.named_modules())
         self._originals = self._install_stand_ins()
         self._guard = Guard(self._modules, program)
         weights = {key: model.get_parameter(key) for key in program.body_weights}
         self.body = RemoteBody(link, weights, self._guard.hide)
         replaced = [tensor for _, _, tensor in self._originals]
-        self._follower = Follower(model, self.body, replaced, own_optimizer)
+        self._follower = Follower(model, self.body, replaced, ticket.own_optimizer)
         self._own_forward = vars(model).get("forward")
         # An uncut model that could not be followed is one block, which runs the old forward.
         whole: Any = {"": model.forward} if "" in program.client_modules else {}
@@ -39,14 +56,32 @@ class Attachment:
         self._hooks = [model.register_state_dict_post_hook(_without_stand_ins)]
         if program.body_keys:
             self._hooks.append(model.register_load_state_dict_pre_hook(_refuse_loading))
+        self._start()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Run head, body and tail."""
         return self._run(name_arguments(args, kwargs))
 
-    def loss_on_server(self, inputs: Tensor, labels: Tensor, loss: str) -> Tensor:
+    def loss_on_server(self, inputs: Tensor, **loss: Any) -> Tensor:
         """Send the labels too and return the loss, for `backward` to be called on as it is."""
-        return self._run({"0": inputs}, loss=loss, labels=labels)
+        return self._run({"0": inputs}, **loss)
+
+    def peek(self, inputs: Any) -> list[Any]:
+        """Return the head's activations in eval mode, which changes no statistics."""
+        modes = {module: module.training for module in self._modules.values()}
+        device = device_of([self.model.get_parameter(k) for k in self.program.head_weights[:1]])
+        arguments = {"0": replace(inputs, Tensor, lambda tensor: tensor.to(device))}
+        self.model.eval()
+        try:
+            with torch.no_grad(), holding(None):
+                return self._variant(arguments).run_head(self._runnable, arguments, self.stream)[0]
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
+
+    def samples_in_step(self, count: int) -> int | None:
+        """Return the samples of all the sites that this one trains in step with, if any."""
+        return None
 
     def undo(self) -> None:
         """Give the model its own `forward` and tensors back."""
@@ -60,25 +95,50 @@ class Attachment:
         if self._own_forward:
             vars(self.model)["forward"] = self._own_forward
 
-    def _run(self, arguments: dict[str, Any], **loss: Any) -> Any:
+    def _start(self) -> None:
+        """Finish setting up; for subclasses."""
+
+    def _is_training(self) -> bool:
+        return self.model.training and torch.is_grad_enabled()
+
+    def _variant(self, arguments: dict[str, Any]) -> Variant:
         self._guard.check()
+        for module in self._still:
+            module.training = False
+        return self.program.variant(self.program.form_of(self._modules, arguments))
+
+    def _run(self, arguments: dict[str, Any], **loss: Any) -> Any:
+        if self.feed.selection and self._is_training():
+            self.feed.require_batch()
         with holding(None):
-            modules = self._runnable
-            variant = self._program.variant(self._program.form_of(self._modules, arguments))
-            if loss and not variant.returns_body_output:
-                raise SplitError(
-                    "The server can compute the loss only if the body's result is the model's "
-                    "output: compute it on the client."
-                )
-            crossing, kept = variant.run_head(modules, arguments, self._stream)
-            results = self.body.call(variant, crossing, **loss) if self._program.cut else []
-            return variant.run_tail(modules, results, kept, self._stream)
+            variant = self._variant(arguments)
+            crossing, kept = variant.run_head(self._runnable, arguments, self.stream)
+            return self._beyond_head(variant, arguments, crossing, kept, **loss)
+
+    def _beyond_head(
+        self,
+        variant: Variant,
+        arguments: dict[str, Any],
+        crossing: list[Any],
+        kept: Values,
+        **extra: Any,
+    ) -> Any:
+        results = self.body.call(variant, crossing, **extra) if self.program.cut else []
+        return variant.run_tail(self._runnable, results, kept, self.stream)
+
+    def _freeze_head(self) -> list[nn.Module]:
+        """Stop the head's weights from training; return the layers whose statistics would."""
+        for key in self.program.head_weights:
+            self.model.get_parameter(key).requires_grad_(False)
+        owners = {key.rpartition(".")[0] for key in self.program.head_keys}
+        modules = map(self.model.get_submodule, owners)
+        return [module for module in modules if getattr(module, "track_running_stats", False)]
 
     def _install_stand_ins(self) -> list[tuple[dict[str, Any], str, Tensor]]:
         originals = []
         stand_ins: dict[int, Tensor] = {}
         places = []
-        for key in self._program.body_keys:
+        for key in self.program.body_keys:
             path, _, name = key.rpartition(".")
             owner = self.model.get_submodule(path)
             table: dict[str, Any] = (

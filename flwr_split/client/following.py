@@ -1,6 +1,7 @@
 """Makes the body step when, and as, the optimizer in the user's loop does."""
 
 import weakref
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -26,6 +27,7 @@ class Follower:
         self, model: nn.Module, body: RemoteBody, replaced: list[Tensor], own_optimizer: bool
     ) -> None:
         self._body = body
+        self.on_step: Callable[[], None] = lambda: None
         self._own_optimizer = own_optimizer
         self._replaced = {id(tensor) for tensor in replaced}
         self._state_sizes: dict[Optimizer, int] = {}
@@ -73,6 +75,7 @@ class Follower:
         for weight, gradient in self._hidden:
             weight.grad = gradient
         self._hidden = []
+        self.on_step()
 
     def _body_group(self, group: dict[str, Any]) -> dict[str, Any]:
         settings = {k: v for k, v in group.items() if k not in ("params", "param_names")}

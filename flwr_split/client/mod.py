@@ -1,24 +1,28 @@
-"""`split_mod` and `attach`: all that a ClientApp needs."""
+"""`split_mod`, `attach` and `prepare`: all that a ClientApp needs."""
 
 import logging
 import traceback
 from collections.abc import Callable
 from contextlib import closing, nullcontext
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from flwr.app import Context, Message, MessageType, RecordDict
 from flwr.common import log
-from torch import nn
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, RandomSampler, SequentialSampler, Subset
 
 from flwr_split.client.attachment import Attachment
+from flwr_split.client.feed import Batches
+from flwr_split.client.site import Site
 from flwr_split.client.turn import LocalTurn, NetworkTurn, Turn
 from flwr_split.errors import SplitError, place_in_users_code
 from flwr_split.hardware import using_threads
 from flwr_split.link import Invitation
-from flwr_split.messages import NOTE, Failure, Hello, Ticket
+from flwr_split.messages import BODY, NOTE, Delivery, Failure, Hello, Ticket
 from flwr_split.randomness import HOST, Stream, holding
+from flwr_split.selection import Scorer
 
 Model = TypeVar("Model", bound=nn.Module)
 Handler = Callable[[Message, Context], Message]
@@ -40,16 +44,18 @@ def split_mod(msg: Message, context: Context, call_next: Handler) -> Message:
             torch.get_num_threads(),
         )
         return Message(answer.write(RecordDict()), reply_to=msg)
-    ticket = Ticket.read(msg.content)
-    if ticket is None:
+    ticket, delivery = Ticket.read(msg.content), Delivery.read(msg.content)
+    if not (ticket or delivery):
         return call_next(msg, context)
     del msg.content[NOTE]  # It holds the token, which the user's code might log.
     try:
-        return _take_turn(ticket, msg, context, call_next)
+        if ticket:
+            return _take_turn(ticket, msg, context, call_next)
+        return _save_model(cast(Delivery, delivery), msg, context)
     except SplitError as error:
         frames = reversed(list(traceback.walk_tb(error.__traceback__)))
         reason = f"{error}{place_in_users_code(frames)}"
-        if not ticket.simulated:
+        if not (ticket and ticket.simulated):
             log(logging.ERROR, "%s", reason)
         return Message(Failure(reason).write(RecordDict()), reply_to=msg)
 
@@ -71,6 +77,46 @@ def attach(model: Model, msg: Message) -> Model:
     return model
 
 
+def prepare(model: nn.Module, loader: "DataLoader[Any]", scorer: Scorer | None = None) -> Any:
+    """Return the loader to train on in this turn. Call it once, after `attach` and `to`.
+
+    With sample selection, the result yields the chosen samples, and its `dataset` holds them.
+    Under `MultiSite`, `loader.batch_size` is that of the joined batch, and the result yields
+    this site's share. Under `LocalLoss` it shows the labels to the attached model. Otherwise it
+    is `loader` itself. `scorer` takes the place of the strategy's rule of selection.
+    """
+    turn = _turn.get()
+    if turn is None or not (attachment := current_attachment()).wants_batches:
+        return loader
+    if attachment.model is not model:
+        raise SplitError("prepare needs the model that attach returned.")
+    dataset: Any = getattr(loader, "dataset", None)
+    sampler: Any = getattr(loader, "sampler", None)
+    whole = type(sampler) in (RandomSampler, SequentialSampler) and len(sampler) == len(dataset)
+    if not (whole and loader.batch_size):
+        raise SplitError(
+            "prepare needs a DataLoader with a batch_size and no sampler of its own: wrap part "
+            "of a data set in a Subset."
+        )
+
+    def read(schedule: list[Tensor]) -> "DataLoader[Any]":
+        names = ("collate_fn", "num_workers", "pin_memory", "worker_init_fn")
+        options = {name: getattr(loader, name) for name in names}
+        return DataLoader(dataset, batch_sampler=[batch.tolist() for batch in schedule], **options)
+
+    batches = Batches(
+        attachment,
+        len(dataset),
+        read,
+        loader.batch_size,
+        shuffle=type(sampler) is RandomSampler,
+        drop_last=loader.drop_last,
+        scorer=scorer,
+    )
+    batches.dataset = Subset(dataset, batches.indices.tolist())
+    return batches
+
+
 def current_attachment() -> Attachment:
     """Return what `attach` made in this handler."""
     turn = _turn.get()
@@ -79,20 +125,26 @@ def current_attachment() -> Attachment:
     return turn.attachment
 
 
+def _save_model(delivery: Delivery, msg: Message, context: Context) -> Message:
+    path = Site(context, delivery.run).save_model(delivery, msg.content.array_records[BODY])
+    return Message(Delivery(delivery.run, str(path)).write(RecordDict()), reply_to=msg)
+
+
 def _take_turn(ticket: Ticket, msg: Message, context: Context, call_next: Handler) -> Message:
     # The server knows the seed. So a real site is seeded only if it plays a partition, and
     # even then not in NumPy, from which Flower's privacy mods draw their noise.
     seeded = ticket.simulated or "partition-id" in context.node_config
     stream = Stream(ticket.loop_seed, torch_only=not ticket.simulated) if seeded else HOST
+    site = Site(context, ticket.run)
     with (
         stream if seeded else holding(HOST),
         using_threads(ticket.threads) if ticket.threads else nullcontext(),
         # A backward pass waits on the link, which must not block autograd's shared GPU threads.
         torch.autograd.set_multithreading_enabled(False),
         closing(
-            NetworkTurn(ticket, Invitation(**ticket.invitation), stream)
+            NetworkTurn(ticket, site, stream, Invitation(**ticket.invitation))
             if ticket.invitation
-            else LocalTurn(ticket, msg.content, stream)
+            else LocalTurn(ticket, site, stream, msg.content)
         ) as turn,
     ):
         msg.content[ticket.arrays_key] = turn.head

@@ -25,6 +25,8 @@ class RemoteBody:
         self, link: Link, weights: dict[str, nn.Parameter], hide: Callable[[str, str], None]
     ) -> None:
         self._hide = hide
+        self.share = 1.0  # Of the joined batch, in the latest call.
+        self.on_accumulate: Callable[[], None] = lambda: None
         self.lost_gradients = False  # The last backward pass did not reach the weights.
         self.weights = list(weights.values())
         self._link: Link | None = link
@@ -41,25 +43,16 @@ class RemoteBody:
         self._frozen: list[int] = []
         self._norms: dict[float, dict[int, float]] = {}
 
-    def call(self, variant: Variant, activations: list[Any], **loss: Any) -> list[Any]:
+    def call(self, variant: Variant, activations: list[Any], **extra: Any) -> list[Any]:
         """Return the body's results. With `loss` and `labels`, the result is that loss."""
-        frozen = [number for number, w in enumerate(self.weights) if not w.requires_grad]
-        if frozen != self._frozen:
-            self._frozen = frozen
-            self.update("freeze", frozen)
-        request: Message = {"op": "forward", "activations": activations, **loss}
-        if variant is not self._variant:
-            request |= {"form": variant.form, "digest": variant.digest}
-        device = device_of(activations)
-        if torch.is_autocast_enabled(device.type):
-            request["autocast"] = torch.get_autocast_dtype(device.type)
+        request = self._forward_request(variant, activations, extra)
         sent = find(activations, Tensor)
         tracked = [index for index, tensor in enumerate(sent) if tensor.requires_grad]
         if torch.is_grad_enabled():
             request |= {"call": next(self._call_numbers), "tracked": tracked}
         self._variant = None  # Stays so if the request fails.
-        reply = self._request(request, device)
-        self._variant = variant
+        reply = self.request(request, device_of(activations))
+        self._variant, self.share = variant, reply.get("share", 1.0)
         for path, name in reply.get("assigned", ()):
             self._hide(path, name)
         if "tracked" not in reply:
@@ -76,13 +69,21 @@ class RemoteBody:
         by_identity = {id(output): new for output, new in zip(outputs, linked, strict=True)}
         return replace(reply["activations"], Tensor, lambda t: by_identity.get(id(t), t))
 
+    def post(self, variant: Variant, activations: list[Any], **loss: Any) -> int:
+        """Have the body compute its gradients for a loss, without waiting; return the call."""
+        request = self._forward_request(variant, activations, loss)
+        request["call"], self._variant = next(self._call_numbers), variant
+        with holding(None):
+            self._check_open().post(self._with_updates(request))
+        return request["call"]
+
     def backward(self, call: int, gradients: list[Tensor | None], keep: bool) -> Message:
         """Send the gradients of a call's results, and return the reply."""
         self.lost_gradients = (
             not self._has_gradient or self.weights[min(self._has_gradient)].grad is None
         )
         request = {"op": "backward", "call": call, "gradients": gradients}
-        return self._request(request | ({"keep": True} if keep else {}), device_of(gradients))
+        return self.request(request | ({"keep": True} if keep else {}), device_of(gradients))
 
     def accumulate(self, call: int, missed: list[int], finished: bool) -> None:
         """Add a call's gradients to those of the weights, but for the `missed` ones."""
@@ -90,6 +91,7 @@ class RemoteBody:
         self.update("accumulate", call)
         self._norms.clear()
         self.lost_gradients = False
+        self.on_accumulate()
         if finished:
             self._open_calls.discard(call)
         for number in set(range(len(self.weights))) - set(missed) - self._has_gradient:
@@ -112,8 +114,8 @@ class RemoteBody:
     def norm(self, number: int, order: float) -> float:
         """Return the norm of a weight's gradient. One request fetches those of all weights."""
         if number not in self._norms.get(order, ()):
-            reply = self._request({"op": "norms", "order": order}, torch.device("cpu"))
-            self._norms[order] = dict(zip(reply["weights"], reply["norms"].tolist(), strict=True))
+            reply = self.request({"op": "norms", "order": order})
+            self._norms[order] = dict(zip(reply["numbers"], reply["norms"].tolist(), strict=True))
         return self._norms[order][number]
 
     def change_gradient(self, number: int, function: str, operands: list[float | None]) -> None:
@@ -131,10 +133,16 @@ class RemoteBody:
         self._check_open()
         self._updates.append(list(update))
 
+    def request(self, request: Message, device: torch.device | None = None) -> Message:
+        """Send a request with the updates that are waiting, and return the reply."""
+        with holding(None):
+            reply = self._check_open().request(self._with_updates(request))
+        return replace(reply, Tensor, lambda tensor: tensor.to(device))
+
     def flush(self) -> None:
         """Send the updates that are waiting."""
         if self._updates:
-            self._request({"op": "flush"}, torch.device("cpu"))
+            self.request({"op": "flush"})
 
     def close(self) -> None:
         """End the turn."""
@@ -145,17 +153,27 @@ class RemoteBody:
             raise SplitError("This model's turn is over: call attach again for each message.")
         return self._link
 
-    def _request(self, request: Message, device: torch.device) -> Message:
-        link = self._check_open()
+    def _forward_request(self, variant: Variant, activations: list[Any], extra: Message) -> Message:
+        frozen = [number for number, w in enumerate(self.weights) if not w.requires_grad]
+        if frozen != self._frozen:
+            self._frozen = frozen
+            self.update("freeze", frozen)
+        request: Message = {"op": "forward", "activations": activations}
+        request |= {key: value for key, value in extra.items() if value is not None}
+        if variant is not self._variant:
+            request |= {"form": variant.form, "digest": variant.digest}
+        if torch.is_autocast_enabled(device := device_of(activations).type):
+            return request | {"autocast": torch.get_autocast_dtype(device)}
+        return request
+
+    def _with_updates(self, request: Message) -> Message:
         while self._unreachable:
             if (call := self._unreachable.popleft()) in self._open_calls:
                 self._open_calls.remove(call)
                 self.update("release", call)
         if self._updates:
             request["updates"], self._updates = self._updates, []
-        with holding(None):
-            reply = link.request(request)
-        return replace(reply, Tensor, lambda tensor: tensor.to(device))
+        return request
 
 
 class _Call:

@@ -7,10 +7,13 @@ from torch import nn
 
 from flwr_split.body import Body, Session, find_factory
 from flwr_split.client.attachment import Attachment
+from flwr_split.client.in_step import InStepAttachment
+from flwr_split.client.local_loss import LocalLossAttachment
+from flwr_split.client.site import Site
 from flwr_split.cut import Program
 from flwr_split.errors import SplitError
 from flwr_split.flower import AwaitedArrays
-from flwr_split.link import Invitation, Link, Meter, RemoteEndpoint
+from flwr_split.link import Invitation, Link, LocalLink, Meter, NetworkLink
 from flwr_split.messages import BODY, Receipt, Ticket, select
 from flwr_split.randomness import Stream, holding
 
@@ -18,11 +21,13 @@ from flwr_split.randomness import Stream, holding
 class Turn:
     """Attaches the user's model, and hands in the result. Subclasses provide the link."""
 
-    def __init__(self, ticket: Ticket, head: ArrayRecord, stream: Stream) -> None:
-        self.head = head
+    def __init__(self, ticket: Ticket, site: Site, stream: Stream) -> None:
+        self.head: ArrayRecord = AwaitedArrays(self._fetch_head)
         self.attachment: Attachment | None = None
         self._ticket = ticket
+        self._site = site
         self._stream = stream
+        self._meter = Meter()
 
     def attach(self, model: nn.Module) -> None:
         """Load the head and tail into the model, and put its body behind the link."""
@@ -33,8 +38,12 @@ class Turn:
         program = Program(model, **self._ticket.plan)
         self._compare(program)
         model.load_state_dict(self.head.to_torch_state_dict(), strict=False)
-        link = self._link_for(program)
-        self.attachment = Attachment(model, program, link, self._stream, self._ticket.own_optimizer)
+        ticket, memory = self._ticket, dict(self._site.recall("classifier").to_torch_state_dict())
+        kind: type[Attachment] = InStepAttachment if ticket.order == "step" else Attachment
+        kind = LocalLossAttachment if ticket.local_loss else kind
+        self.attachment = kind(
+            model, program, self._link_for(program), self._stream, ticket, memory
+        )
 
     def finish(self, content: RecordDict, training: bool) -> None:
         """Complete the body's work, and put the turn's result where the server expects it."""
@@ -52,12 +61,33 @@ class Turn:
         records = [content.pop(key) for key in list(content.array_records)] if training else []
         if training and weight:
             head = self._checked_head(records)
-        self._hand_in(content, head, weight)
+        self._hand_in(content, None if head is None else select(head, self._ticket.returns), weight)
+        feed = self.attachment.feed if self.attachment else None
+        Receipt(
+            weight, feed.scored if feed else 0, dict(self._meter.up), dict(self._meter.down)
+        ).write(content)
+        if head is not None and self._ticket.heads == "private":
+            self._site.keep("head", head)
+        if head is not None and feed and (memory := feed.memory()):
+            self._site.keep("classifier", ArrayRecord(memory))
 
     def close(self) -> None:
         """Give the model back."""
         if self.attachment:
             self.attachment.undo()
+
+    def _fetch_head(self) -> ArrayRecord:
+        sent = self._begin()
+        if self._ticket.heads != "private":
+            return sent
+        if head := self._site.recall("head") or sent:
+            return head
+        raise SplitError(
+            "This site has lost its private head, perhaps in a restart: start a new run."
+        )
+
+    def _begin(self) -> ArrayRecord:
+        raise NotImplementedError
 
     def _link_for(self, program: Program) -> Link:
         raise NotImplementedError
@@ -96,11 +126,12 @@ class Turn:
 class LocalTurn(Turn):
     """A simulated turn, with the body in this process."""
 
-    def __init__(self, ticket: Ticket, content: RecordDict, stream: Stream) -> None:
-        super().__init__(ticket, content.array_records[ticket.arrays_key], stream)
+    def __init__(self, ticket: Ticket, site: Site, stream: Stream, content: RecordDict) -> None:
+        super().__init__(ticket, site, stream)
+        self._sent = content.array_records[ticket.arrays_key]
         self._body: Any = content.pop(BODY)
         self._session: Session | None = None
-        self._meter = Meter()
+        self.head = self._fetch_head()
 
     def close(self) -> None:
         """Give the model back and free the body."""
@@ -108,27 +139,29 @@ class LocalTurn(Turn):
         if self._session:
             self._session.close()
 
+    def _begin(self) -> ArrayRecord:
+        return self._sent
+
     def _link_for(self, program: Program) -> Link:
         ticket = self._ticket
         factory = find_factory(ticket.factory) if ticket.factory else None
         body = Body(program, self._body.to_torch_state_dict())
-        self._session = Session(body, ticket.body_seed or 0, self._meter, factory)
-        return Link(self._session)
+        self._session = Session(body, ticket.body_seed or 0, factory)
+        return LocalLink(self._session.answer, self._meter)
 
     def _hand_in(self, content: RecordDict, head: ArrayRecord | None, weight: float) -> None:
         session = self._session
         if head is not None:
             content[self._ticket.arrays_key] = head
             content[BODY] = ArrayRecord(session.body.state()) if session else self._body
-        Receipt(weight, dict(self._meter.up), dict(self._meter.down)).write(content)
 
 
 class NetworkTurn(Turn):
     """A turn against the server's body. It dials at once, and waits when it needs the head."""
 
-    def __init__(self, ticket: Ticket, invitation: Invitation, stream: Stream) -> None:
-        super().__init__(ticket, AwaitedArrays(self._begin), stream)
-        self._link = Link(RemoteEndpoint(invitation))
+    def __init__(self, ticket: Ticket, site: Site, stream: Stream, invitation: Invitation) -> None:
+        super().__init__(ticket, site, stream)
+        self._link = NetworkLink(invitation)
         try:
             self._request({"op": "arrive"})
         except SplitError:

@@ -64,8 +64,7 @@ class Split:
         self._program = program
         self._modules = dict(model.named_modules())
         self.side_inputs = program.side_inputs
-        head_keys = [key for key in program.client_keys if key not in program.tail_keys]
-        self.head = Part(model, head_keys, self._head)
+        self.head = Part(model, program.head_keys, self._head)
         self.body = Part(model, program.body_keys, self._body)
         self.tail = Part(model, program.tail_keys, self._tail) if program.tail else None
 

@@ -137,8 +137,10 @@ class Program:
         self.body_keys = [key for key, tensor in state if id(tensor) in self._body_state]
         self.client_keys = [key for key, tensor in state if id(tensor) not in self._body_state]
         self.tail_keys = [key for key, tensor in state if id(tensor) in divisions[0].tail_state]
-        weights = self._skeleton.named_parameters()
-        self.body_weights = [name for name, weight in weights if id(weight) in self._body_state]
+        self.head_keys = [key for key in self.client_keys if key not in self.tail_keys]
+        weights = dict(self._skeleton.named_parameters())
+        self.head_weights = [key for key in self.head_keys if key in weights]
+        self.body_weights = [key for key in self.body_keys if key in weights]
         self.side_inputs = divisions[0].side_inputs
         self.digest = self._variants[repr(forms[0])].digest
         self.body_modules = _paths_under(self._skeleton, divisions, [BODY])
@@ -187,6 +189,19 @@ class Program:
             return self._sources[id(tensor)].detach().to(device, copy=True)
 
         return copy_model(self._skeleton, fill)
+
+    def output_width(self, inputs: Any) -> int:
+        """Return the last dimension of the model's output, worked out from shapes alone."""
+        model = copy_model(self._skeleton, lambda tensor: tensor).eval()
+        try:
+            with torch.no_grad():
+                output = model(replace(inputs, Tensor, lambda tensor: tensor.to(META)))
+            return int(getattr(output, "logits", output).shape[-1])
+        except (RuntimeError, TypeError, AttributeError):  # Its code needs values.
+            widths = [m.out_features for m in model.modules() if isinstance(m, nn.Linear)]
+        if not widths:
+            raise CutError("The number of classes is not known: end the model with nn.Linear.")
+        return widths[-1]
 
     def settings(self) -> dict[str, str]:
         """Return what two copies of the model must agree on, besides `digest`."""

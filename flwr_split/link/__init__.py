@@ -1,9 +1,9 @@
 """Carries tensors across a cut, within a process or over the network. Knows nothing of Flower."""
 
-from flwr_split.link.base import Endpoint, Link
+from flwr_split.link.base import Endpoint, Link, LocalLink
 from flwr_split.link.frames import Frame, Message, decode, encode
 from flwr_split.link.meter import Meter
-from flwr_split.link.network import Invitation, LinkServer, RemoteEndpoint
+from flwr_split.link.network import Invitation, LinkServer, NetworkLink
 
 __all__ = [
     "Endpoint",
@@ -11,9 +11,10 @@ __all__ = [
     "Invitation",
     "Link",
     "LinkServer",
+    "LocalLink",
     "Message",
     "Meter",
-    "RemoteEndpoint",
+    "NetworkLink",
     "decode",
     "encode",
 ]

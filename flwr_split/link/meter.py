@@ -22,7 +22,9 @@ class Meter:
         for frame, counts in ((request, self.up), (reply, self.down)):
             counts["control"] += frame.overhead
             for key, tensors in frame.tensors.items():
-                kind = key if key in ("activations", "gradients", "labels") else "control"
+                kind = (
+                    key if key in ("activations", "gradients", "labels", "weights") else "control"
+                )
                 counts[kind] += sum(tensor.nbytes for tensor in tensors)
 
     def add(self, other: "Meter") -> None:

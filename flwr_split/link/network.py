@@ -13,7 +13,7 @@ from typing import Any
 import grpc
 
 from flwr_split.errors import ConfigError, LinkError, one_line
-from flwr_split.link.base import Endpoint
+from flwr_split.link.base import Endpoint, Link
 from flwr_split.link.frames import Frame, encode
 from flwr_split.link.tls import SERVER_NAME, make_certificate
 
@@ -123,8 +123,8 @@ class LinkServer:
                 yield reply.to_bytes()
 
 
-class RemoteEndpoint:
-    """Stands, on the client, for the endpoint that an invitation leads to."""
+class NetworkLink(Link):
+    """A link to the endpoint that an invitation leads to."""
 
     def __init__(self, invitation: Invitation) -> None:
         self._address = invitation.address
@@ -139,9 +139,10 @@ class RemoteEndpoint:
             iter(self._requests.get, None), metadata=[("token", invitation.token)]
         )
 
-    def serve(self, request: Frame) -> Frame:
-        """Send a frame and wait for the answer."""
-        self._requests.put(request.to_bytes())
+    def _send(self, frame: Frame) -> None:
+        self._requests.put(frame.to_bytes())
+
+    def _receive(self) -> Frame:
         try:
             return Frame.from_bytes(next(self._replies))
         except StopIteration:

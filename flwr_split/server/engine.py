@@ -1,6 +1,8 @@
 """The one engine that runs every method's rounds."""
 
 import dataclasses
+import logging
+import secrets
 import threading
 import time
 from collections import Counter
@@ -9,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from flwr.app import ArrayRecord, Message, MessageType, RecordDict
+from flwr.common import log
 from flwr.serverapp import Grid
 
 from flwr_split.body import OptimizerFactory, name_factory
@@ -18,11 +21,12 @@ from flwr_split.flower import is_simulation
 from flwr_split.hardware import threads_per
 from flwr_split.link import Invitation, LinkServer, Meter
 from flwr_split.link.network import is_loopback
-from flwr_split.messages import BODY, NOTE, Receipt, Ticket, select
+from flwr_split.messages import BODY, NOTE, Delivery, Receipt, Ticket, select
 from flwr_split.randomness import derive_seed
-from flwr_split.server.hosting import Host, HostedTurn
+from flwr_split.selection import Selection
+from flwr_split.server.hosting import Host
 from flwr_split.server.lanes import Lane, LaneState, Turn
-from flwr_split.server.roster import failure_in
+from flwr_split.server.roster import Client, failure_in
 
 _POLL_SECONDS = {True: 0.01, False: 0.25}  # By whether the run is simulated.
 _GATHER_SECONDS = 20
@@ -39,6 +43,15 @@ class Setup:
     weight_key: str
     link_address: str
     link_public_address: str | None
+    heads: str
+    selection: Selection | None
+    local_loss: bool
+
+    @property
+    def returns(self) -> list[str]:
+        """The keys that clients send back."""
+        by_heads = {"sent": self.program.client_keys, "frozen": self.program.tail_keys}
+        return by_heads.get(self.heads, [])
 
 
 @dataclass
@@ -54,8 +67,11 @@ class Outcome:
 class Engine:
     """Runs rounds on a grid. It opens the network link when a round first needs it."""
 
-    def __init__(self, setup: Setup, grid: Grid) -> None:
+    def __init__(self, setup: Setup, grid: Grid, initial: ArrayRecord) -> None:
         self.setup = setup
+        self.name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+        self.initial = initial
+        self.private_sites: set[Client] = set()  # Those that hold a head of their own.
         self.grid = grid
         self.simulated = is_simulation(grid)
         self.factory_name = setup.optimizer and name_factory(setup.optimizer)
@@ -66,7 +82,7 @@ class Engine:
         if self.setup.program.cut is None:
             return False
         stuck_here = self.setup.optimizer is not None and self.factory_name is None
-        return not self.simulated or stuck_here or any(lane.by_batch for lane in lanes)
+        return not self.simulated or stuck_here or any(lane.order != "turn" for lane in lanes)
 
     def link(self) -> LinkServer:
         """Return the run's link server."""
@@ -78,7 +94,24 @@ class Engine:
         self, number: int, lanes: Sequence[Lane], messages: Sequence[Message], timeout: float
     ) -> Outcome:
         """Run one round. Each message holds the whole model, which is never sent as it is."""
-        return _Round(self, number, lanes, messages).run(timeout)
+        outcome = _Round(self, number, lanes, messages).run(timeout)
+        if self.setup.heads == "private" and outcome.models:
+            self.private_sites |= {turn.client for turn in outcome.turns if turn.weight}
+        return outcome
+
+    def deliver(self, body: ArrayRecord, folder: str | None, timeout: float) -> dict[int, str]:
+        """Have each site save its private part with `body`; return the paths by client id."""
+        sites = {site.node_id: site.id for site in self.private_sites}
+        content = Delivery(self.name, folder).write(RecordDict({BODY: body}))
+        messages = [Message(content, node, MessageType.TRAIN) for node in sites]
+        paths = {}
+        for reply in self.grid.send_and_receive(messages, timeout=timeout):
+            site = sites.get(reply.metadata.src_node_id, reply.metadata.src_node_id)
+            if failure := failure_in(reply):
+                log(logging.ERROR, "Client %s did not save its model. %s", site, failure)
+            elif answer := Delivery.read(reply.content):
+                paths[site] = str(answer.folder)
+        return dict(sorted(paths.items()))
 
     def close(self) -> None:
         """Stop listening."""
@@ -105,9 +138,17 @@ class _Round:
         for index, lane in enumerate(lane for lane in lanes if lane.clients):
             own = [by_node[client.node_id] for client in lane.clients]
             arrays = own[0].content.array_records[setup.arrays_key]
-            head, body = (select(arrays, setup.program.client_keys), setup.program.body_keys)
-            state = LaneState(lane, index, head, select(arrays, body))
-            state.queue.extend(Turn(c, m, state) for c, m in zip(lane.clients, own, strict=True))
+            # The server knows private heads only as they were at the start.
+            head = select(
+                engine.initial if setup.heads == "private" else arrays, setup.program.client_keys
+            )
+            state = LaneState(
+                lane, index, head, select(arrays, setup.program.body_keys), setup.returns
+            )
+            for client, message in zip(lane.clients, own, strict=True):
+                state.queue.append(
+                    Turn(client, message, state, has_head=client in engine.private_sites)
+                )
             self._lanes.append(state)
         self._turns = [turn for lane in self._lanes for turn in lane.queue]
         self._unsent.update(self._turns)
@@ -132,6 +173,11 @@ class _Round:
             "factory": None if hosted else engine.factory_name,
             "simulated": engine.simulated,
             "threads": threads if nearby else None,
+            "run": engine.name,
+            "heads": setup.heads,
+            "returns": setup.returns,
+            "selection": vars(setup.selection) if training and setup.selection else None,
+            "local_loss": training and setup.local_loss,
         }
 
     def run(self, timeout: float) -> Outcome:
@@ -164,7 +210,9 @@ class _Round:
             due = [
                 turn
                 for lane in self._lanes
-                for turn in (lane.queue if at_once or lane.by_batch else list(lane.queue)[:1])
+                for turn in (
+                    lane.queue if at_once or lane.order != "turn" else list(lane.queue)[:1]
+                )
                 if turn in self._unsent
             ]
         if not due:
@@ -187,17 +235,17 @@ class _Round:
         invitation = None
         if self._host:
             self._invitations.append(
-                self._engine.link().invite(HostedTurn(self._host, turn, body_seed))
+                self._engine.link().invite(self._host.endpoint(turn, body_seed))
             )
             invitation = dataclasses.asdict(self._invitations[-1])
             del content[setup.arrays_key]
         else:
-            content[setup.arrays_key], content[BODY] = lane.head, lane.body
+            content[setup.arrays_key], content[BODY] = lane.head_for(turn), lane.body
         ticket = Ticket(
             **self._ticket,
             loop_seed=loop_seed,
             body_seed=None if self._host else body_seed,
-            together=lane.by_batch,
+            order=lane.order,
             invitation=invitation,
         )
         about = original.metadata
@@ -216,7 +264,9 @@ class _Round:
                 turn.failure = failure
             return
         content = reply.content
-        if not self._host and (receipt := Receipt.read(content)):
+        receipt = Receipt.read(content)
+        turn.scored = receipt.scored if receipt else 0
+        if receipt and not self._host:
             turn.meter.add(Meter(Counter(receipt.up), Counter(receipt.down)))
             head, body = (content.array_records.get(key) for key in (self._setup.arrays_key, BODY))
             turn.lane.commit(turn, receipt.weight, head, body)
@@ -231,16 +281,16 @@ class _Round:
             self._changed.notify_all()
 
     def _check_gathered(self) -> None:
-        """Clients that alternate by batch each hold a worker; too few would wait forever."""
+        """Clients that must all run at once each hold a worker; too few would wait forever."""
         for lane in self._lanes:
-            if not (lane.by_batch and self._engine.simulated):
+            if not (lane.order != "turn" and self._engine.simulated):
                 continue
             with self._changed:
                 arrivals = [turn.arrived_at for turn in lane.queue]
             here = [moment for moment in arrivals if moment is not None]
             if here and None in arrivals and time.monotonic() - max(here) > _GATHER_SECONDS:
                 raise ConfigError(
-                    f"Alternating by batch needs a Ray worker for each of the {len(arrivals)} "
+                    f"This method needs a Ray worker for each of the {len(arrivals)} "
                     f"clients, but only {len(here)} started: add --federation-config "
                     f"'client-resources-num-cpus=1 init-args-num-cpus={len(self._turns)}' to "
                     "flwr run."

@@ -3,49 +3,55 @@
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from flwr.app import ArrayRecord
 
 from flwr_split.body import Body, OptimizerFactory, Session
 from flwr_split.cut import Program
-from flwr_split.errors import LinkError
+from flwr_split.errors import LinkError, one_line
 from flwr_split.hardware import device_for, using_threads
 from flwr_split.link import Frame, Message, decode, encode
+from flwr_split.server.joining import Joiner
 from flwr_split.server.lanes import LaneState, Turn
 
 
+@dataclass
 class Host:
     """What the turns of one round share. `changed` guards the lanes."""
 
-    def __init__(
-        self,
-        program: Program,
-        factory: OptimizerFactory | None,
-        threads: int,
-        training: bool,
-        changed: threading.Condition,
-    ) -> None:
-        self.program = program
-        self.factory = factory
-        self.threads = threads
-        self.training = training
-        self.changed = changed
-        self._shared: dict[LaneState, Body] = {}
+    program: Program
+    factory: OptimizerFactory | None
+    threads: int
+    training: bool
+    changed: threading.Condition
+    _bodies: dict[LaneState, Body] = field(default_factory=dict)
+    _steps: dict[LaneState, "_Step"] = field(default_factory=dict)
+
+    def endpoint(self, turn: Turn, seed: int) -> "HostedTurn":
+        """Return the server's end of a turn."""
+        lane = turn.lane
+        if lane.order != "step":
+            return HostedTurn(self, turn, seed)
+        if lane not in self._steps:
+            session = Session(self.body_for(lane), seed, self.factory)
+            self._steps[lane] = _Step(Joiner(self.program, session))
+        return _TurnInStep(self, turn, self._steps[lane])
 
     def body_for(self, lane: LaneState) -> Body:
         """Return a fresh copy of the lane's body, or the one its clients use together."""
-        body = self._shared.get(lane)
+        body = self._bodies.get(lane)
         if body is None:
             body = Body(self.program, lane.body.to_torch_state_dict(), device_for(lane.index))
-        if lane.by_batch:
-            self._shared[lane] = body
+        if lane.order != "turn":
+            self._bodies[lane] = body
         return body
 
 
 class HostedTurn:
     """The endpoint of one turn: makes the client wait for its place, then serves the body."""
 
-    def __init__(self, host: Host, turn: Turn, seed: int) -> None:
+    def __init__(self, host: Host, turn: Turn, seed: int = 0) -> None:
         self._host = host
         self._turn = turn
         self._lane = turn.lane
@@ -63,31 +69,34 @@ class HostedTurn:
         if step := steps.get(message["op"]):
             return encode(step(message))
         self._wait_until_due()
-        session = self._session
-        if session is None:
-            body = self._host.body_for(self._lane)
-            session = Session(body, self._seed, self._turn.meter, self._host.factory, self._yield)
-            self._session = session
         with using_threads(self._host.threads):
-            return session.serve(request)
+            reply = encode(self._answer(message))
+        self._turn.meter.count(request, reply)
+        return reply
 
     def close(self) -> None:
         """Drop the turn, unless it has ended, and free its body."""
         with self._host.changed:
             self._lane.drop(self._turn, "The client left before its turn had ended.")
             self._host.changed.notify_all()
-        if self._session:
-            self._session.close()
+            if self._session and (self._lane.order != "step" or not self._lane.queue):
+                self._session.close()
         self._session = None
+
+    def _answer(self, request: Message) -> Message:
+        if self._session is None:
+            body = self._host.body_for(self._lane)
+            self._session = Session(body, self._seed, self._host.factory, self._yield)
+        return self._session.answer(request)
 
     def _arrive(self, _: Message) -> Message:
         self._turn.arrived_at = time.monotonic()
         return {}
 
     def _begin(self, _: Message) -> Message:
-        if not self._lane.by_batch:
+        if self._lane.order == "turn":
             self._wait_until_due()
-        return {"weights": self._lane.head.to_torch_state_dict()}
+        return {"weights": self._lane.head_for(self._turn).to_torch_state_dict()}
 
     def _end(self, request: Message) -> Message:
         self._wait_until_due()
@@ -101,7 +110,7 @@ class HostedTurn:
         return {}
 
     def _yield(self) -> None:
-        if self._lane.by_batch:
+        if self._lane.order == "batch":
             with self._host.changed:
                 if not self._turn.over:
                     self._lane.queue.rotate(-1)
@@ -109,8 +118,43 @@ class HostedTurn:
             self._wait_until_due()
 
     def _wait_until_due(self) -> None:
+        self._wait_for(lambda: self._lane.order == "step" or self._lane.queue[0] is self._turn)
+
+    def _wait_for(self, ready: Callable[[], bool]) -> None:
         turn = self._turn
         with self._host.changed:
-            self._host.changed.wait_for(lambda: turn.over or self._lane.queue[0] is turn)
+            self._host.changed.wait_for(lambda: turn.over or ready())
         if turn.over:
             raise LinkError(f"The server has ended this turn. {turn.failure or ''}")
+
+
+@dataclass
+class _Step:
+    """Where the sites of a lane meet."""
+
+    joiner: Joiner
+    requests: dict[Turn, Message] = field(default_factory=dict)
+    replies: dict[Turn, Message] = field(default_factory=dict)
+
+
+class _TurnInStep(HostedTurn):
+    """Answers a request once every site that is still in the lane has made its own."""
+
+    def __init__(self, host: Host, turn: Turn, step: _Step) -> None:
+        super().__init__(host, turn)
+        self._step = step
+
+    def _answer(self, request: Message) -> Message:
+        step, turn, sites = self._step, self._turn, self._lane.queue
+        self._session = step.joiner.session
+        with self._host.changed:
+            step.requests[turn] = request
+            self._wait_for(lambda: turn in step.replies or all(s in step.requests for s in sites))
+            if turn not in step.replies:
+                requests, step.requests = {site: step.requests[site] for site in sites}, {}
+                try:
+                    step.replies |= step.joiner.answer(requests)
+                except Exception as error:
+                    step.replies |= {site: {"error": one_line(error)} for site in requests}
+                self._host.changed.notify_all()
+            return step.replies.pop(turn)

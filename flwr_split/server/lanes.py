@@ -3,11 +3,12 @@
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from flwr.app import ArrayRecord, Message
 
 from flwr_split.link import Meter
-from flwr_split.messages import payload_bytes
+from flwr_split.messages import payload_bytes, select
 from flwr_split.server.roster import Client
 
 
@@ -22,14 +23,14 @@ class Lane:
     hand_on : bool
         Whether each client gets the head and tail of the one before. Otherwise each starts
         from the round's, and all of them are aggregated.
-    by_batch : bool
-        Whether clients alternate after every optimizer step, instead of after whole turns.
-        Heads are then not handed on.
+    order : str
+        Clients follow each other after each "turn", or after each "batch", in which case heads
+        are not handed on. In "step", their batches are joined and their heads stay equal.
     """
 
     clients: Sequence[Client]
     hand_on: bool = True
-    by_batch: bool = False
+    order: Literal["turn", "batch", "step"] = "turn"
 
 
 @dataclass(eq=False)
@@ -40,6 +41,8 @@ class Turn:
     message: Message
     lane: "LaneState"
     meter: Meter = field(default_factory=Meter)
+    has_head: bool = False  # The site holds a private one already.
+    scored: int = 0
     arrived_at: float | None = None
     weight: float | None = None
     failure: str | None = None
@@ -54,14 +57,21 @@ class Turn:
 class LaneState:
     """A lane during a round. A turn changes its head and body completely or not at all."""
 
-    def __init__(self, lane: Lane, index: int, head: ArrayRecord, body: ArrayRecord) -> None:
+    def __init__(
+        self, lane: Lane, index: int, head: ArrayRecord, body: ArrayRecord, returns: list[str]
+    ) -> None:
+        self._returned = _layout(select(head, returns))
         self.index = index
-        self.by_batch = lane.by_batch
+        self.order = lane.order
         self.head, self.body = head, body
         self.queue: deque[Turn] = deque()
-        self._hand_on = lane.hand_on and not lane.by_batch
+        self._hand_on = lane.hand_on and lane.order != "batch"
         self._heads: dict[Turn, ArrayRecord] = {}
         self._weight = 0.0
+
+    def head_for(self, turn: Turn) -> ArrayRecord:
+        """Return the head and tail that a turn is sent."""
+        return ArrayRecord() if turn.has_head else self.head
 
     def commit(
         self, turn: Turn, weight: float, head: ArrayRecord | None, body: ArrayRecord | None
@@ -69,15 +79,16 @@ class LaneState:
         """End a turn. It brings no head if it evaluated, or had no samples."""
         if turn.over:
             return
-        if head is not None and _layout(head) != _layout(self.head):
+        if head is not None and _layout(head) != self._returned:
             self.drop(turn, "The client returned weights with other names or shapes than it got.")
             return
         turn.weight = weight
-        turn.meter.down["weights"] += payload_bytes(self.head)
+        turn.meter.down["weights"] += payload_bytes(self.head_for(turn))
         self.queue.remove(turn)
         if head is not None:
             turn.meter.up["weights"] += payload_bytes(head)
             self._weight += weight
+            head = ArrayRecord({**self.head, **head})
             self.body = self.body if body is None else body
             if self._hand_on:
                 self.head = head

@@ -6,6 +6,7 @@ import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import closing
+from pathlib import Path
 from typing import Any, cast
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
@@ -14,12 +15,14 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, Result, Strategy
 from torch import nn
 
-from flwr_split.body import OptimizerFactory
+from flwr_split.body import OptimizerFactory, name_factory
 from flwr_split.cut import Program, describe_example
 from flwr_split.errors import ConfigError, SplitError
 from flwr_split.hardware import cores
 from flwr_split.link.network import DEFAULT_ADDRESS, check_addresses
+from flwr_split.messages import select
 from flwr_split.randomness import derive_seed
+from flwr_split.selection import Scorer, Selection
 from flwr_split.server import Aggregator, Client, Engine, Lane, Outcome, Roster, Setup
 
 
@@ -43,6 +46,21 @@ class SplitStrategy(FedAvg):
         A Flower strategy that combines the lanes' models. By default FedAvg.
     codec : str
         How tensors are encoded on the link. "none" is exact.
+    selection : str or callable, optional
+        Clients train on some of their samples only: those chosen by "balanced", "random",
+        "entropy", "least-confidence" or a scorer of yours. Giving only a budget means "balanced".
+    selection_budget : float, optional
+        The share of its samples that a client chooses for a turn. By default 0.5.
+    selection_trim : float
+        The share with the very highest scores, which is dropped first as outliers.
+    selection_train_on : str
+        Whether the auxiliary classifier learns from "all" samples or the "selected" ones.
+    release_body : bool
+        With private heads: whether sites get the finished body, to save a complete model.
+    sites_dir : path, optional
+        Where simulated sites save their models. By default under "runs".
+    on_round : callable, optional
+        Called after each round with its number and the arrays that the server has.
     seed : int
         Decides sampling, the order of turns and every random draw of a simulated turn.
     link_address : str
@@ -56,7 +74,14 @@ class SplitStrategy(FedAvg):
     ----------
     latest : dict
         The `Outcome` of the latest "train" and "evaluate" rounds: turns, failures and bytes.
+    site_models : dict
+        With private heads: the file that each site saved, by client id, once `start` returns.
     """
+
+    heads = "sent"
+    """Heads are "sent" between server and clients, "private" to each site, or "frozen"."""
+
+    local_loss = False
 
     def __init__(
         self,
@@ -68,6 +93,13 @@ class SplitStrategy(FedAvg):
         optimizer: OptimizerFactory | None = None,
         aggregator: Strategy | None = None,
         codec: str = "none",
+        selection: str | Scorer | None = None,
+        selection_budget: float | None = None,
+        selection_trim: float = 0.0,
+        selection_train_on: str = "all",
+        release_body: bool = True,
+        sites_dir: str | Path | None = None,
+        on_round: Callable[[int, ArrayRecord], None] | None = None,
         seed: int = 0,
         link_address: str = DEFAULT_ADDRESS,
         link_public_address: str | None = None,
@@ -81,14 +113,32 @@ class SplitStrategy(FedAvg):
                 "optimizer= takes a function of the body's parameters, such as "
                 "functools.partial(torch.optim.SGD, lr=0.1)."
             )
+        if self.local_loss and (tail or not cut):
+            raise ConfigError(
+                "With a local loss the body computes its own: give a cut and no tail."
+            )
         check_addresses(link_address, link_public_address)
+        chosen = None
+        if selection is not None or selection_budget is not None:
+            budget = 0.5 if selection_budget is None else selection_budget
+            chosen = Selection(_rule_name(selection), budget, selection_trim, selection_train_on)
+        self.release_body, self.sites_dir, self.on_round = release_body, sites_dir, on_round
+        self.site_models: dict[int, str] = {}
         self.seed = seed
         self.latest: dict[str, Outcome] = {}
         self._program = Program(model, cut, tail, describe_example(example))
         self._aggregator = Aggregator(aggregator)
         keys = (self.arrayrecord_key, self.weighted_by_key)
         self._setup = Setup(
-            self._program, optimizer, seed, *keys, link_address, link_public_address
+            self._program,
+            optimizer,
+            seed,
+            *keys,
+            link_address,
+            link_public_address,
+            self.heads,
+            chosen,
+            self.local_loss,
         )
         self._minimum = max((v for k, v in sampling.items() if k.startswith("min_")), default=None)
         self._round = 0
@@ -121,18 +171,45 @@ class SplitStrategy(FedAvg):
         evaluate_config: ConfigRecord | None = None,
         evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
     ) -> Result:
-        """Run the rounds, as `Strategy.start` does. All arrays hold the whole model."""
+        """Run the rounds, as `Strategy.start` does.
+
+        All arrays hold the whole model; with private heads, those after the first hold the body.
+        """
         if odd := sorted(set(initial_arrays) ^ set(self._program.keys)):
             raise ConfigError(
                 f"initial_arrays and the model disagree on the key {odd[0]!r}: pass "
                 "ArrayRecord(model.state_dict())."
             )
-        with closing(Engine(self._setup, grid)) as engine:
-            lane_grid = cast(Grid, _LaneGrid(self, engine, Roster(grid, timeout)))
-            configs = (train_config, evaluate_config)
-            return super().start(
-                lane_grid, initial_arrays, num_rounds, timeout, *configs, evaluate_fn
+        private = self.heads == "private"
+        if private and evaluate_fn:
+            raise ConfigError(
+                "With private heads the server has no whole model for evaluate_fn: evaluate in "
+                "the ClientApp, and use on_round= for anything else."
             )
+
+        def after_round(number: int, arrays: ArrayRecord) -> MetricRecord | None:
+            if number and self.on_round:
+                self.on_round(number, arrays)
+            return evaluate_fn(number, arrays) if evaluate_fn else None
+
+        with closing(Engine(self._setup, grid, initial_arrays)) as engine:
+            result = super().start(
+                cast(Grid, _LaneGrid(self, engine, Roster(grid, timeout))),
+                select(initial_arrays, self._program.body_keys) if private else initial_arrays,
+                num_rounds,
+                timeout,
+                train_config,
+                evaluate_config,
+                after_round if evaluate_fn or self.on_round else None,
+            )
+            if private:
+                folder = Path(self.sites_dir or f"runs/{engine.name}-sites").expanduser().absolute()
+                body = result.arrays if self.release_body else ArrayRecord()
+                self.site_models = engine.deliver(
+                    body, str(folder) if engine.simulated else None, timeout
+                )
+                log(logging.INFO, "The sites saved their models: %s", self.site_models)
+        return result
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -226,9 +303,23 @@ class SplitStrategy(FedAvg):
         turns = sorted(outcome.turns, key=lambda turn: turn.client.id)
         contents = [turn.reply.content for turn in turns if turn.reply and turn.weight]
         metrics = combine(contents, self.weighted_by_key) if contents else MetricRecord()
+        if training and self._setup.selection:
+            metrics["scored"] = sum(turn.scored for turn in turns)
         metrics["bytes_up"] = outcome.meter.up.total()
         metrics["bytes_down"] = outcome.meter.down.total()
         return metrics
+
+
+def _rule_name(selection: str | Scorer | None) -> str:
+    if not callable(selection):
+        return selection or "balanced"
+    named = name_factory(cast(Any, selection))
+    if named is None or named["keywords"]:
+        raise ConfigError(
+            "Clients cannot import this scorer by name: define it as a function in a module, or "
+            "pass it in the ClientApp, as prepare(model, loader, scorer=...)."
+        )
+    return str(named["name"])
 
 
 class _LaneGrid:

@@ -48,5 +48,7 @@ class SplitFed(SplitStrategy):
         """Make one lane for each client, or one for all."""
         if self.version == 1:
             return [Lane([client]) for client in clients]
-        order = self.shuffled(clients, "order", server_round)
-        return [Lane(order, hand_on=False, by_batch=self.interleave == "batch")]
+        shuffled = self.shuffled(clients, "order", server_round)
+        return [
+            Lane(shuffled, hand_on=False, order="batch" if self.interleave == "batch" else "turn")
+        ]
