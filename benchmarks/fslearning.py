@@ -18,7 +18,7 @@ from flwr_split.data import load
 from flwr_split.nn import MODELS
 from flwr_split.report import scores
 
-SETTINGS = {"num-server-rounds": 6, "schedule": "cosine"}
+SETTINGS = {"num-server-rounds": 8, "schedule": "cosine"}
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("data")

@@ -11,10 +11,15 @@ from torch import nn
 
 from flwr_split import CutError, split
 from flwr_split.nested import find
+from flwr_split.nn import LeNet3D
 
 
 def images():
     return torch.randn(4, 3, 8, 8, dtype=torch.float64)
+
+
+def volumes():
+    return torch.randn(2, 3, 4, 8, 8, dtype=torch.float64)
 
 
 def tokens():
@@ -63,6 +68,7 @@ def assert_same(model, inputs, cut, tail=None, **options):
         (models.UNet, images, "enter", "up"),
         (models.UNet, images, "down", None),
         (models.Denoiser, images, "enter", "leave"),
+        (lambda: LeNet3D((3, 4, 8, 8), 2, tensor=True), volumes, "tcl", "out"),
         (models.Text, tokens, "embed", None),
         (models.Text, tokens, "first", "out"),
         (models.Text, tokens, "lstm", None),

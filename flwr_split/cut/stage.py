@@ -19,6 +19,7 @@ Values = dict[int, Any]
 
 _COPIES_OR_VIEWS = frozenset({"view", "reshape", "flatten", "Flatten", "contiguous", "ravel"})
 _SEES_STRIDES = frozenset({"as_strided", "stride", "is_contiguous", "view_as_complex"})
+_CHANNELS_LAST = {("Conv2d", 4): torch.channels_last, ("Conv3d", 5): torch.channels_last_3d}
 _LATE = (Reference, torch.device)
 _reshape = method("reshape")
 
@@ -38,7 +39,7 @@ def allows_channels_last(analysis: Analysis) -> bool:
             twins = (n for n in nodes[: node.index] if analysis.memory[n] is memory)
             if changed and any(analysis.last_use.get(n, 0) > node.index for n in twins):
                 return False
-    return any(isinstance(node.module, nn.Conv2d) for node in nodes)
+    return any(isinstance(node.module, nn.Conv2d | nn.Conv3d) for node in nodes)
 
 
 class Stage:
@@ -70,8 +71,8 @@ class Stage:
             if self.channels_last and args and isinstance(args[0], Tensor):
                 if node.name == "view":
                     function = _reshape
-                elif isinstance(function, nn.Conv2d) and args[0].dim() == 4:
-                    args = (args[0].to(memory_format=torch.channels_last), *args[1:])
+                elif layout := _CHANNELS_LAST.get((node.name, args[0].dim())):
+                    args = (args[0].to(memory_format=layout), *args[1:])
                 elif node.draws and not node.changes:  # Masks are drawn in memory order.
                     args = (args[0].contiguous(), *args[1:])
             if node.draws or node.no_grad:
