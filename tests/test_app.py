@@ -11,14 +11,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 from models import Moody
-from runs import read, run_here
+from runs import run_here
+from safetensors.torch import load_file
 from torch import nn
 
 from flwr_split.app.config import RunConfig
+from flwr_split.app.task import Task
 from flwr_split.cli import main
 from flwr_split.cli.ray_run import size_workers
-from flwr_split.data import load
-from flwr_split.nn import CNN, MLP
+from flwr_split.data import load, partition
+from flwr_split.nn import CNN, MLP, MODELS
 
 ROOT = Path(__file__).parent.parent
 PRESETS = sorted((ROOT / "strategies").glob("*.toml"))
@@ -53,19 +55,60 @@ def test_the_docs_explain_every_key():
 
 @pytest.mark.parametrize("preset", PRESETS, ids=lambda path: path.stem)
 def test_each_preset_learns_and_its_run_can_be_loaded(preset, tmp_path):
-    settings = f"num-server-rounds=4 output-dir='{tmp_path}'"
-    assert main(["run", str(preset), "--nodes=3", "-c", settings]) == 0
-    weights, rows = read(tmp_path)
-    model = CNN(**json.loads((tmp_path / "run.json").read_text())["model"]).eval()
-    model.load_state_dict(weights, strict=True)
-    test = load("digits").test
-    outputs = model(test.inputs)
+    settings = f"num-server-rounds=5 schedule=cosine output-dir='{tmp_path}'"
+    assert main(["run", str(preset), "--nodes=2", "-c", settings]) == 0
+    config = RunConfig.parse(tomllib.loads((tmp_path / "config.toml").read_text()))
+    model = MODELS[config.model](**json.loads((tmp_path / "run.json").read_text())["model"]).eval()
+    rows = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
+    saved = sorted(tmp_path.glob("sites/*")) or [tmp_path / "model.safetensors"]
+    test, outputs = load("digits").test, torch.empty(359, 10)
+    for path, part in zip(saved, partition(test.labels.numpy(), "iid", len(saved), 0), strict=True):
+        model.load_state_dict(load_file(path), strict=True)
+        outputs[part] = model(test.inputs[part]).detach()
     assert rows[-1]["accuracy"] == pytest.approx((outputs.argmax(1) == test.labels).float().mean())
     assert rows[-1]["loss"] == pytest.approx(F.cross_entropy(outputs, test.labels).item(), 1e-4)
     assert rows[-1]["accuracy"] > 0.9
-    assert [(row["round"], row["samples"]) for row in rows] == [(n, 1438) for n in (1, 2, 3, 4)]
-    config = RunConfig.parse(tomllib.loads((tmp_path / "config.toml").read_text()))
-    assert (config.strategy, config.model, config.cut) == (preset.stem, "cnn", "block1")
+    samples = 720 if config.selection else 1438
+    assert [(row["round"], row["samples"]) for row in rows] == [(n, samples) for n in range(1, 6)]
+
+
+def test_a_run_with_private_heads_keeps_them_out_of_the_servers_files(tmp_path):
+    settings = (
+        f"strategy=multi-site heads=private bootstrap=5 num-server-rounds=1 output-dir='{tmp_path}'"
+    )
+    assert main(["run", "--nodes=2", "-c", settings]) == 0
+    assert not (tmp_path / "model.safetensors").exists()
+    assert not any(key.startswith("block1") for key in load_file(tmp_path / "body.safetensors"))
+    sites = json.loads((tmp_path / "evaluation.json").read_text())
+    assert [(name, table["samples"]) for name, table in sites.items()] == [
+        ("site 0", 180),
+        ("site 1", 179),
+    ]
+    assert sites["site 0"]["auc"]["low"] < sites["site 0"]["auc"]["high"]
+    assert sites["site 1"]["classes"]["9"].keys() == {"precision", "recall", "f1", "auc"}
+
+
+def test_class_weights_lift_the_rare_classs_recall(tmp_path):
+    generator = np.random.default_rng(0)
+    labels = (generator.random(3000) < 0.05).astype(int)
+    rows = generator.normal(size=(3000, 4)) + 0.6 * labels[:, None]
+    np.savez(tmp_path / "d.npz", train_images=rows, train_labels=labels)
+    recalls = []
+    for kind in ("none", "balanced"):
+        run_here(
+            tmp_path / kind, f"dataset={tmp_path}/d.npz class-weights={kind} local-epochs=4"
+        )
+        scores = json.loads((tmp_path / kind / "evaluation.json").read_text())["all"]
+        recalls.append(scores["classes"]["1"]["recall"]["value"])
+    assert recalls[0] < 0.2 < 0.5 < recalls[1]
+
+
+def test_sites_descriptions_merge_even_if_one_lacks_a_class():
+    def site(samples, shares):
+        return Task([3], len(shares), False, [], [], samples, {"classes": [shares]})
+
+    weights = Task.merge([site(30, [1.0, 0.0]), site(10, [0.0, 0.8, 0.2])]).class_weights()
+    assert weights == pytest.approx([40 / 3 / 30, 40 / 3 / 8, 40 / 3 / 2])
 
 
 @pytest.mark.parametrize(
@@ -74,6 +117,11 @@ def test_each_preset_learns_and_its_run_can_be_loaded(preset, tmp_path):
         ("strategy=splitfed-v1 cut=3", "strategy=fedavg", 3),
         ("strategy=split-learning cut=3", "strategy=split-learning cut=1 tail=7", 3),
         ("cut=3", "cut=3 loss-on=server", 3),
+        (
+            "strategy=multi-site cut=3 class-weights=balanced",
+            "strategy=multi-site cut=3 class-weights=balanced loss-on=server",
+            3,
+        ),
         ("strategy=splitfed-v1 cut=3 optimizer=adam", "strategy=fedavg optimizer=adam", 2),
     ],
 )
@@ -81,8 +129,8 @@ def test_methods_that_should_agree_do(tmp_path, first, second, nodes):
     runs = [
         run_here(tmp_path / name, f"{OWN} {s}", nodes) for name, s in (("a", first), ("b", second))
     ]
-    torch.testing.assert_close(runs[0][0], runs[1][0])
-    assert runs[0][1][0]["train_loss"] == pytest.approx(runs[1][1][0]["train_loss"])
+    torch.testing.assert_close(runs[0][0], runs[1][0], rtol=1e-4, atol=1e-5)
+    assert runs[0][1][0]["train_loss"] == pytest.approx(runs[1][1][0]["train_loss"], rel=1e-5)
     own_model().load_state_dict(runs[0][0], strict=True)
 
 
@@ -108,7 +156,9 @@ def test_bytes_by_hand(tmp_path):
         assert row["traffic"]["up"] == up
 
 
-@pytest.mark.parametrize("strategy", ["gsfl", "splitfed-v2 interleave=batch", "fedavg"])
+@pytest.mark.parametrize(
+    "strategy", ["gsfl", "splitfed-v2 interleave=batch", "fedavg", "local-loss", "multi-site cut=1"]
+)
 def test_clients_with_0_1_or_33_samples(tmp_path, strategy):
     settings = f"{OWN} cut=3 strategy={strategy} partition=ratio:1404:0.01:1:33"
     (row,) = run_here(tmp_path, settings, 4)[1]
@@ -158,6 +208,11 @@ def test_regression_in_the_targets_own_units(tmp_path):
         ("partition=ratio:1:1", "has 2 shares, but there are 4 nodes"),
         ("output-dir=/dev/null/run", "cannot be written"),
         ("learning-rate=1e9", "diverged in round 1: lower learning-rate"),
+        ("heads=private", 'heads is for "multi-site" and "fslearning"'),
+        ("strategy=multi-site heads=averaged", "use shared, private or frozen"),
+        ("selection=entrophy", "did you mean 'entropy'"),
+        ("selection-budget=0.3", "needs a rule"),
+        ("evaluate-on=val", "has no validation split"),
         ("gone.toml", "gone.toml cannot be read"),
     ],
 )

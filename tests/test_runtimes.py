@@ -118,7 +118,7 @@ def test_flwr_run_at_the_root(tmp_path):
         assert status == "finished:completed", output
         assert f"The run is in {tmp_path / 'ray'}" in output
 
-        settings = f"strategy='splitfed-v2' interleave='batch' output-dir='{tmp_path / 'few'}'"
+        settings = f"strategy='multi-site' output-dir='{tmp_path / 'few'}'"
         status, output = flwr_run(link, ROOT, settings, "num-supernodes=3 init-args-num-cpus=2")
         assert status == "finished:failed"
         assert "client-resources-num-cpus=1 init-args-num-cpus=3" in output
@@ -128,14 +128,16 @@ def test_flwr_run_at_the_root(tmp_path):
 
 def test_a_users_app_gives_the_same_result_in_all_three_runtimes(tmp_path):
     outputs = {name: str(tmp_path / name) for name in ("here", "ray", "deployed")}
-    simulate(user_app.server, user_app.client, 3, {"output": outputs["here"]})
+    simulate(user_app.server, user_app.client, 2, {"output": outputs["here"]})
     app, seen = TESTS / "user_app", tmp_path / "seen"
     with own_superlink("--simulation", PYTHONPATH=str(TESTS)) as link:
         status, output = flwr_run(
-            link, app, f"output='{outputs['ray']}'", "num-supernodes=3 client-resources-num-cpus=1"
+            link, app, f"output='{outputs['ray']}'", "num-supernodes=2 client-resources-num-cpus=1"
         )
         assert status == "finished:completed", output
-    with deployment(*(f"partition-id={i} seen='{seen}'" for i in range(3))) as link:
+    with deployment(
+        *(f"partition-id={i} seen='{seen}' state-dir='{tmp_path}'" for i in range(2))
+    ) as link:
         status, output = flwr_run(link, app, f"output='{outputs['deployed']}'")
         assert status == "finished:completed", output
     for name in ("ray", "deployed"):
@@ -149,7 +151,10 @@ def test_a_users_app_gives_the_same_result_in_all_three_runtimes(tmp_path):
 
 def test_the_built_in_app_on_supernodes(tmp_path):
     with deployment(*(f"partition-id={i} num-partitions=2" for i in range(2))) as link:
-        for strategy, extra in (("split-learning", "loss-on='server'"), ("fedavg", "")):
+        for strategy, extra in (
+            ("splitfed-v2", "loss-on='server' interleave='batch'"),
+            ("fedavg", ""),
+        ):
             settings = f"strategy='{strategy}' partition='ratio:3:1' local-steps=4 {extra}"
             folder = tmp_path / strategy
             status, output = flwr_run(

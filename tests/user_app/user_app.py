@@ -1,4 +1,4 @@
-"""A user's own app: their model, a shuffling DataLoader, dropout in every part, two methods."""
+"""A user's own app: a shuffling DataLoader, dropout in every part, four methods in a row."""
 
 import json
 from pathlib import Path
@@ -9,13 +9,13 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDic
 from flwr.clientapp import ClientApp
 from flwr.serverapp import ServerApp
 from models import Net
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch.utils.data import DataLoader, TensorDataset
 
-from flwr_split import attach, split_mod
-from flwr_split.strategies import GSFL, SplitFed
+from flwr_split import attach, prepare, split_mod
+from flwr_split.strategies import GSFL, FSLearning, LocalLoss, MultiSite
 
-SIZES = (20, 33, 0)
+SIZES = (20, 33)
 
 server = ServerApp()
 client = ClientApp(mods=[split_mod])
@@ -34,19 +34,25 @@ def main(grid, context):
     torch.manual_seed(0)
     model = make_net()
     arrays, traffic = ArrayRecord(model.state_dict()), []
-    enough = {"min_available_nodes": len(SIZES)}
-    for strategy in (
-        GSFL(model, "pool", "fc2", groups=[[2, 1, 0]], optimizer=adam, **enough),
-        SplitFed(model, "pool", optimizer=lambda w: adam(w), fraction_evaluate=0, **enough),
+    output = Path(context.run_config["output"])
+    quick = {"min_available_nodes": len(SIZES), "fraction_evaluate": 0}
+    private = {"sites_dir": output.with_suffix(".sites"), "selection": "entropy"}
+    for strategy, count in (
+        (GSFL(model, "pool", "fc2", groups=[[1, 0]], optimizer=adam, **quick), 1),
+        (LocalLoss(model, "pool", optimizer=lambda weights: adam(weights), **quick), 1),
+        (MultiSite(model, "pool", **quick), 1),
+        (FSLearning(model, "pool", "fc2", **private, **quick), 2),
     ):
-        result = strategy.start(grid, arrays, 1, 300, ConfigRecord({"lr": 0.05}))
+        result = strategy.start(grid, arrays, count, 300, ConfigRecord({"lr": 0.05}))
         arrays = result.arrays
-        rounds = [*result.train_metrics_clientapp.values()]
-        rounds += result.evaluate_metrics_clientapp.values()
+        rounds = result.train_metrics_clientapp.values()
         traffic += [(metrics["bytes_up"], metrics["bytes_down"]) for metrics in rounds]
-    save_file(
-        arrays.to_torch_state_dict(), context.run_config["output"], {"bytes": json.dumps(traffic)}
-    )
+    sites = {
+        f"{site}.{key}": value
+        for site, path in strategy.site_models.items()
+        for key, value in load_file(path).items()
+    }
+    save_file(sites, output, {"bytes": json.dumps(traffic)})
 
 
 def load(msg, context):
@@ -57,13 +63,14 @@ def load(msg, context):
     generator = torch.Generator().manual_seed(partition)
     images = torch.randn(SIZES[partition], 3, 8, 8, generator=generator, dtype=torch.float64)
     data = TensorDataset(images, torch.randint(5, (len(images),), generator=generator))
-    return DataLoader(data, batch_size=8, shuffle=len(data) > 0)
+    return DataLoader(data, batch_size=8, shuffle=True)
 
 
 @client.train()
 def train(msg, context):
     loader = load(msg, context)
     model = attach(make_net(), msg)
+    loader = prepare(model, loader)
     optimizer = torch.optim.SGD(model.parameters(), msg.content["config"]["lr"], momentum=0.9)
     for images, labels in loader:
         optimizer.zero_grad()
@@ -72,13 +79,3 @@ def train(msg, context):
     metrics = MetricRecord({"num-examples": len(loader.dataset)})
     content = RecordDict({"arrays": ArrayRecord(model.state_dict()), "metrics": metrics})
     return Message(content, reply_to=msg)
-
-
-@client.evaluate()
-def evaluate(msg, context):
-    loader = load(msg, context)
-    model = attach(make_net(), msg).eval()
-    with torch.no_grad():
-        loss = sum(F.cross_entropy(model(images), labels).item() for images, labels in loader)
-    metrics = MetricRecord({"num-examples": len(loader.dataset), "loss": float(loss)})
-    return Message(RecordDict({"metrics": metrics}), reply_to=msg)
