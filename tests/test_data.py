@@ -203,6 +203,7 @@ def test_whole_numbers_in_a_csv_are_classes_only_if_they_look_it(tmp_path):
         ("Export,,,,\n" + TABLE, "no name for column 2"),
         (TABLE.replace("52", ""), "nothing in line 3, column 'age'"),
         (TABLE.replace("2.25", '"2,25"'), "'2,25', not a plain number, in line 3"),
+        ("height,level\n150 cm,0.5\n150 cm,1.5\n", "'150 cm', not a plain number, in line 2"),
         (TABLE.replace("level", "levels"), r"no column 'level' \(did you mean 'levels'"),
         (TABLE.replace("val\n", "dev\n"), "'dev' in line 5, column 'split'"),
         (TABLE.replace("sex", "age"), "two columns named 'age'"),

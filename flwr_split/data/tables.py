@@ -13,6 +13,7 @@ from flwr_split.errors import ConfigError, did_you_mean, one_line, require
 MAX_CATEGORIES = 32
 _IDENTIFIER = re.compile(r"(.*[_ -])?id|unnamed: \d+|index")
 _LIKE_A_NUMBER = r"\W*\d[\d.,'\s]*\W*"
+_WITH_A_UNIT = r"^[-+]?\d[\d.,]*\s*([^\W\d].*)$"
 
 
 def read_csv(path: Path, reading: Reading) -> Dataset:
@@ -73,7 +74,9 @@ def _cells(pandas: Any, path: Path) -> Any:
 def _values(pandas: Any, path: Path, column: Any) -> Any:
     """Return a column as numbers, or as text if nothing in it looks like a number."""
     numbers = pandas.to_numeric(column, errors="coerce")
-    numeric = numbers.notna().any() or column.str.fullmatch(_LIKE_A_NUMBER).any()
+    units = column.str.extract(_WITH_A_UNIT, expand=False)
+    one_unit = units.notna().all() and units.nunique() == 1
+    numeric = numbers.notna().any() or one_unit or column.str.fullmatch(_LIKE_A_NUMBER).any()
     wrong = ~np.isfinite(numbers) if numeric else column == ""
     if wrong.any():
         line = wrong.idxmax()
