@@ -51,6 +51,16 @@ def place_in_users_code(frames: Iterable[tuple[FrameType, int]]) -> str:
     return ""
 
 
+def make_folder(folder: str | Path, setting: str) -> Path:
+    """Create a folder and return its absolute path, or name the setting that is to blame."""
+    path = Path(folder).expanduser().absolute()
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ConfigError(f"{path} cannot be written ({error.strerror}): set {setting}.") from None
+    return path
+
+
 def missing_extra(library: str, extra: str) -> ConfigError:
     """Return the error for an optional library that is not installed."""
     return ConfigError(

@@ -95,9 +95,7 @@ def test_class_weights_lift_the_rare_classs_recall(tmp_path):
     np.savez(tmp_path / "d.npz", train_images=rows, train_labels=labels)
     recalls = []
     for kind in ("none", "balanced"):
-        run_here(
-            tmp_path / kind, f"dataset={tmp_path}/d.npz class-weights={kind} local-epochs=4"
-        )
+        run_here(tmp_path / kind, f"dataset={tmp_path}/d.npz class-weights={kind} local-epochs=4")
         scores = json.loads((tmp_path / kind / "evaluation.json").read_text())["all"]
         recalls.append(scores["classes"]["1"]["recall"]["value"])
     assert recalls[0] < 0.2 < 0.5 < recalls[1]
@@ -172,6 +170,10 @@ def test_a_turn_can_be_a_number_of_batches(tmp_path):
     )
 
 
+def test_a_budget_alone_selects(tmp_path):
+    assert run_here(tmp_path, "selection-budget=0.5", 1)[1][0]["samples"] == 719
+
+
 def test_regression_in_the_targets_own_units(tmp_path):
     rows = np.random.default_rng(0).normal(size=(2000, 5)) * [1, 10, 100, 0.1, 0] + 50
     targets = 500 + rows @ [30, 3, -0.3, 300, 0]
@@ -211,7 +213,7 @@ def test_regression_in_the_targets_own_units(tmp_path):
         ("heads=private", 'heads is for "multi-site" and "fslearning"'),
         ("strategy=multi-site heads=averaged", "use shared, private or frozen"),
         ("selection=entrophy", "did you mean 'entropy'"),
-        ("selection-budget=0.3", "needs a rule"),
+        ("selection-trim=0.05", "has no scores to trim"),
         ("evaluate-on=val", "has no validation split"),
         ("gone.toml", "gone.toml cannot be read"),
     ],

@@ -175,8 +175,8 @@ def csv(folder, text, **reading):
 )
 def test_csv(tmp_path, text):
     data = csv(tmp_path, text)
-    assert data.features == ("age", "sex=f", "sex=m")
-    assert data.train.inputs.tolist() == [[41, 1, 0], [52, 0, 1]]
+    assert data.features == ("age", "sex=m")
+    assert data.train.inputs.tolist() == [[41, 0], [52, 1]]
     assert (data.train.labels.tolist(), data.test.labels.tolist()) == ([[1.5], [2.25]], [[3]])
 
 
@@ -201,7 +201,8 @@ def test_whole_numbers_in_a_csv_are_classes_only_if_they_look_it(tmp_path):
         (TABLE.replace(",", ";"), "with commas"),
         ("Export\n" + TABLE, "column names on the first line"),
         ("Export,,,,\n" + TABLE, "no name for column 2"),
-        (TABLE.replace("52", ""), "nothing in line 3, column 'age'"),
+        (TABLE.replace("52", ""), "no value in line 3, column 'age'"),
+        (TABLE.replace("M,2", "NA,2"), "no value in line 3, column 'sex'"),
         (TABLE.replace("2.25", '"2,25"'), "'2,25', not a plain number, in line 3"),
         ("height,level\n150 cm,0.5\n150 cm,1.5\n", "'150 cm', not a plain number, in line 2"),
         (TABLE.replace("level", "levels"), r"no column 'level' \(did you mean 'levels'"),

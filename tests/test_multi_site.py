@@ -16,6 +16,7 @@ from harness import (
     plain,
     run,
     sgd_loop,
+    total_loss,
     weights,
 )
 from models import Text, Unrolled
@@ -167,6 +168,22 @@ def test_a_site_that_fails_between_forward_and_backward_does_not_stop_the_others
     assert [turn.weight for turn in strategy.latest["train"].turns] == [20, None, 33]
 
 
+def test_sites_may_validate_on_different_numbers_of_batches():
+    def loop(model, data):
+        for _ in range(2):
+            sgd_loop(model, data[:2])
+            total_loss(model, data)
+
+    def training_only(model, data):
+        for _ in range(2):
+            sgd_loop(model, data[:2])
+
+    got, expected = (
+        weights(MultiSite(make_net(), "pool"), (16, 33), loop=f) for f in (loop, training_only)
+    )
+    assert_same(got, expected)
+
+
 def test_sites_whose_loops_differ_are_told():
     def loop(model, data):
         optimizer = optim.SGD(model.parameters(), lr=0.01 * len(data))
@@ -218,7 +235,13 @@ def test_a_private_part_is_in_no_reply_and_is_sent_to_a_site_only_once(kind, tmp
         replies.extend(key for record in reply.content.array_records.values() for key in record)
         return reply
 
-    run(strategy, (20, 9), outer_mods=[outermost])
+    def careless(msg, context, call_next):
+        reply = call_next(msg, context)
+        if msg.metadata.message_type == "evaluate":
+            reply.content["arrays"] = msg.content["arrays"]
+        return reply
+
+    run(strategy, (20, 9), outer_mods=[outermost], mods=[careless])
     assert not any(map(is_clients, replies))
     assert [(m.up["weights"], m.down["weights"] > 0) for m in traffic] == [(0, True), (0, False)]
     assert all(map(is_clients, load_file(strategy.site_models[0])))
@@ -235,3 +258,8 @@ def test_a_private_part_is_in_no_reply_and_is_sent_to_a_site_only_once(kind, tmp
 def test_wrong_settings_are_named(make, message):
     with pytest.raises(ConfigError, match=message):
         run(make(), start={"evaluate_fn": print})
+
+
+def test_a_folder_that_cannot_be_written_is_refused_before_training():
+    with pytest.raises(ConfigError, match="set sites_dir"):
+        run(FSLearning(make_net(), "pool", "fc2", sites_dir="/dev/null/sites"), loop=pytest.fail)

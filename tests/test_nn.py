@@ -93,7 +93,7 @@ def test_from_linear_recovers_a_layer_of_low_rank(shape, form):
     ("make", "message"),
     [
         (lambda: TCL((4, 5), (2, 6)), r"up to \(4, 5\)"),
-        (lambda: TCL((4, 5), (2, 2), "cp"), "give a number above 0"),
+        (lambda: TCL((4, 5), (2, 2), "cp"), "give a whole number above 0"),
         (lambda: TRL((4, 5), 3, 2, "tt"), "no form 'tt'"),
         (lambda: TRL.from_linear(nn.Linear(9, 2), (4, 5), 2), "before flattening"),
     ],

@@ -147,6 +147,36 @@ def test_prepare_changes_nothing_for_other_strategies():
     assert_same(weights(GSFL(make_net(), "pool"), loop=loop), weights(GSFL(make_net(), "pool")))
 
 
+def test_drop_last_leaves_at_least_one_batch():
+    def loop(model, data):
+        (batch,) = prepare(model, loader_of(data, batch_size=16, drop_last=True))
+        return len(batch[1])
+
+    strategy = SplitLearning(make_net(), "pool", selection="random")
+    run(strategy, (24,), loop=loop)
+    assert strategy.latest["train"].turns[0].weight == 12
+
+
+def test_a_local_loss_follows_two_optimizers_and_nll_loss():
+    def loop(model, data):
+        named = list(model.named_parameters())
+        optimizers = [optim.SGD(part, 0.05, 0.9) for part in (named[:6], named[6:])]
+        for images, labels in prepare(model, loader_of(data)):
+            model.zero_grad()
+            F.nll_loss(model(images), labels).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+
+    expected = weights(LocalLoss(make_net(), "pool"), SIZES, loop=changing(lambda *batch: batch))
+    assert_same(weights(LocalLoss(make_net(), "pool"), SIZES, loop=loop), expected)
+
+
+def changing(change):
+    return lambda model, data: sgd_loop(
+        model, (change(*b) for b in prepare(model, loader_of(data)))
+    )
+
+
 def with_a_sampler(model, data):
     prepare(model, loader_of(data, sampler=SubsetRandomSampler([0, 1])))
 
@@ -156,6 +186,8 @@ def with_a_sampler(model, data):
     [
         (GSFL, {"selection": "entropy"}, sgd_loop, r"add loader = prepare\(model, loader\)"),
         (LocalLoss, {}, sgd_loop, r"add loader = prepare\(model, loader\)"),
+        (LocalLoss, {}, changing(lambda x, y: (x.flip(0), y.flip(0))), "not those of the loader's"),
+        (GSFL, {"selection": "entropy"}, changing(lambda x, y: (x / 255, y)), "inputs as they are"),
         (GSFL, {"selection": "random"}, with_a_sampler, "no sampler of its own"),
         (
             GSFL,

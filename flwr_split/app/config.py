@@ -1,7 +1,7 @@
 """The built-in app's run config. docs/configuration.md explains each key."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -51,7 +51,7 @@ class RunConfig(BaseModel):
     codec: Literal["none"] = "none"
     loss_on: Literal["client", "server"] = "client"
     selection: str = ""
-    selection_budget: float = Field(default=0.5, gt=0, le=1)
+    selection_budget: Annotated[float, Field(gt=0, le=1)] | Literal[""] = ""
     selection_trim: float = Field(default=0.0, ge=0, lt=1)
     selection_train_on: Literal["all", "selected"] = "all"
     dataset: str = Field(default="digits", min_length=1)
@@ -104,9 +104,7 @@ class RunConfig(BaseModel):
             raise ConfigError(f"{key}={values[key]!r} is not valid: {rule}.") from None
         if config.heads and config.strategy not in ("multi-site", "fslearning"):
             raise ConfigError('heads is for "multi-site" and "fslearning": remove it.')
-        if not config.selection and config.selection_budget != 0.5:
-            raise ConfigError('selection-budget needs a rule: set selection="balanced".')
-        if config.selection and not config.is_split:
+        if config.selecting and not config.is_split:
             raise ConfigError(f"{config.strategy} is a baseline on all samples: remove selection.")
         if config.loss_on == "server" and config.strategy == "local-loss":
             raise ConfigError('local-loss has a loss on each side: remove loss-on="server".')
@@ -129,6 +127,12 @@ class RunConfig(BaseModel):
     def reading(self) -> dict[str, str]:
         """The keys that say how to read the data set."""
         return self.model_dump(include={"target", "task", "ignore", "evaluate_on"})
+
+    @property
+    def selecting(self) -> dict[str, Any]:
+        """The keys about sample selection that are set, as a strategy takes them."""
+        values = self.model_dump(exclude_defaults=True)
+        return {key: value for key, value in values.items() if key.startswith("selection")}
 
     @property
     def all_at_once(self) -> bool:

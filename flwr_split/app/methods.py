@@ -59,10 +59,9 @@ def build_strategy(
         return SplitFed(model, None, **options)
     cut = (model, config.cut, config.tail or None)
     options |= {"example": torch.zeros(2, *task.shape), "codec": config.codec}
-    if config.selection:
-        if task.regression:
-            raise ConfigError("Selection is for classes, not for quantities: remove selection.")
-        options |= config.model_dump(include={key for key in vars(config) if "selection" in key})
+    if config.selecting and task.regression:
+        raise ConfigError("Selection is for classes, not for quantities: remove selection.")
+    options |= config.selecting
     if config.heads:
         options["heads"] = config.heads
     if config.strategy == "local-loss" and task.regression:

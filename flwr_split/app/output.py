@@ -13,7 +13,7 @@ from torch import Tensor
 
 from flwr_split.app.config import RunConfig
 from flwr_split.app.task import Task
-from flwr_split.errors import ConfigError
+from flwr_split.errors import ConfigError, make_folder
 
 FORMAT = 1
 _FILES = ("run.json", "config.toml", "metrics.jsonl", "model.safetensors", "body.safetensors")
@@ -27,12 +27,7 @@ class RunDirectory:
         self._config = config
         self._task = task
         self._first_round_ended = 0.0
-        try:
-            self.path = _claim(config)
-        except OSError as error:
-            raise ConfigError(
-                f"The run cannot be written ({error}): set another output-dir."
-            ) from None
+        self.path = _claim(config)
 
     def add_round(
         self, metrics: dict[str, Any], state: dict[str, Tensor], evaluation: dict[str, Any]
@@ -101,8 +96,7 @@ def _claim(config: RunConfig) -> Path:
     stem = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{config.strategy}"
     fresh = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
     for name in [config.output_dir] if config.output_dir else fresh:
-        path = Path(name).expanduser().absolute()
-        path.mkdir(parents=True, exist_ok=True)
+        path = make_folder(name, "another output-dir")
         if not any((path / file).exists() for file in _FILES):
             (path / "run.json").touch(exist_ok=False)
             return path

@@ -109,7 +109,7 @@ class Attachment:
 
     def _run(self, arguments: dict[str, Any], **loss: Any) -> Any:
         if self.feed.selection and self._is_training():
-            self.feed.require_batch()
+            self.feed.check_inputs(arguments)
         with holding(None):
             variant = self._variant(arguments)
             crossing, kept = variant.run_head(self._runnable, arguments, self.stream)

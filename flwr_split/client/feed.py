@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from flwr_split.client.auxiliary import AuxiliaryClassifier, summarise
-from flwr_split.errors import SplitError
+from flwr_split.errors import SplitError, one_line
+from flwr_split.nested import find
 from flwr_split.randomness import holding
 from flwr_split.selection import Scorer, Selection
 
@@ -16,6 +17,11 @@ if TYPE_CHECKING:
 
 Reader = Callable[[list[Tensor]], Iterable[Any]]
 """Yields a batch for each tensor of sample indices."""
+
+_AS_THEY_ARE = (
+    "Scoring calls the model on the loader's inputs as they are: reshape and scale them in the "
+    "data set or collate_fn, not in the loop."
+)
 
 
 class Feed:
@@ -30,6 +36,7 @@ class Feed:
         self.classifier: AuxiliaryClassifier | None = None
         self._attachment = attachment
         self._memory = memory
+        self._checked = False
 
     def choose(self, count: int, read: Reader, size: int, scorer: Scorer | None) -> Tensor:
         """Return the indices of the samples to train on."""
@@ -53,14 +60,31 @@ class Feed:
             )
         return self.current
 
+    def check_inputs(self, inputs: Any) -> None:
+        """Make sure, once, that the loop feeds the model what was scored."""
+        batch = self.require_batch()
+        if self.scored and not self._checked:
+            self._checked = True
+            for fed, read in zip(
+                find(inputs, Tensor), find(_as_pair(batch)[0], Tensor), strict=False
+            ):
+                sizes = sorted(tensor.float().square().mean().item() for tensor in (fed, read))
+                if sizes[1] > 4 * sizes[0]:
+                    raise SplitError(_AS_THEY_ARE)
+
     def labels(self) -> Tensor:
         """Return the classes of the current batch."""
         return _as_pair(self.require_batch())[1]
 
-    def classifier_for(self, rows: Tensor, inputs: Any) -> AuxiliaryClassifier:
+    def classifier_for(self, rows: Tensor, inputs: Any, labels: Tensor) -> AuxiliaryClassifier:
         """Return the auxiliary classifier, as the last turn left it."""
         if self.classifier is None:
             classes = self._attachment.program.output_width(inputs)
+            if classes < 2 or labels.max() >= classes:
+                raise SplitError(
+                    f"The model gives {classes} score(s) for each sample, but there is a label "
+                    f"{labels.max()}: return one score for each class, two for a binary task."
+                )
             with holding(self._attachment.stream):
                 self.classifier = AuxiliaryClassifier(rows, classes, self._memory)
         return self.classifier
@@ -72,12 +96,15 @@ class Feed:
     def _by_scores(self, selection: Selection, scorer: Scorer, batches: Iterable[Any]) -> Tensor:
         summaries, classes = [], []
         for inputs, labels in map(_as_pair, batches):
-            summaries.append(summarise(self._attachment.peek(inputs)))
+            try:
+                summaries.append(summarise(self._attachment.peek(inputs)))
+            except RuntimeError as error:
+                raise SplitError(f"{_AS_THEY_ARE} ({one_line(error)})") from error
             classes.append(labels)
         rows = torch.cat(summaries)
         labels = torch.cat(classes).to(rows.device)
         self.scored += len(rows)
-        classifier = self.classifier_for(rows, inputs)
+        classifier = self.classifier_for(rows, inputs, labels)
         if selection.train_on == "all":
             classifier.fit(rows, labels)
         scores = torch.zeros(len(rows))  # An untrained classifier leaves it to chance.
@@ -119,7 +146,7 @@ class Batches:
             steps = min(count, -(-total // size))
             self._ends = [count * (step + 1) // steps for step in range(steps)]
         elif drop_last:
-            self._ends = list(range(size, count + 1, size))
+            self._ends = list(range(size, count + 1, size)) or [count] * bool(count)
         else:  # A last sample on its own joins the batch before, for BatchNorm's sake.
             self._ends = [*range(size, count - (size > 1), size), count] if count else []
 

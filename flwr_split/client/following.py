@@ -27,7 +27,7 @@ class Follower:
         self, model: nn.Module, body: RemoteBody, replaced: list[Tensor], own_optimizer: bool
     ) -> None:
         self._body = body
-        self.on_step: Callable[[], None] = lambda: None
+        self.on_step: Callable[[list[int]], None] = lambda _: None  # Gets the weights.
         self._own_optimizer = own_optimizer
         self._replaced = {id(tensor) for tensor in replaced}
         self._state_sizes: dict[Optimizer, int] = {}
@@ -75,7 +75,9 @@ class Follower:
         for weight, gradient in self._hidden:
             weight.grad = gradient
         self._hidden = []
-        self.on_step()
+        groups = map(self._body_group, optimizer.param_groups)
+        stepped = [number for group in groups for number in group["params"]]
+        self.on_step(list(self._numbers.values()) if self._own_optimizer else stepped)
 
     def _body_group(self, group: dict[str, Any]) -> dict[str, Any]:
         settings = {k: v for k, v in group.items() if k not in ("params", "param_names")}

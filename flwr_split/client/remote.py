@@ -52,7 +52,8 @@ class RemoteBody:
             request |= {"call": next(self._call_numbers), "tracked": tracked}
         self._variant = None  # Stays so if the request fails.
         reply = self.request(request, device_of(activations))
-        self._variant, self.share = variant, reply.get("share", 1.0)
+        self._variant = variant
+        self.share = reply.get("share", 1.0) if "call" in request else self.share
         for path, name in reply.get("assigned", ()):
             self._hide(path, name)
         if "tracked" not in reply:

@@ -5,7 +5,7 @@ from pathlib import Path
 from flwr.app import ArrayRecord, Context
 from safetensors.torch import save_file
 
-from flwr_split.errors import SplitError
+from flwr_split.errors import make_folder
 from flwr_split.messages import NOTE, Delivery
 
 DEFAULT_STATE_DIR = "~/.flwr-split"
@@ -26,19 +26,17 @@ class Site:
         """Keep arrays for later turns."""
         self._context.state[self._key(name)] = arrays
 
+    def folder(self, given: str | None) -> Path:
+        """Return the folder for the site's model: the one given to a simulation, or its own."""
+        own = Path(str(self._context.node_config.get("state-dir", DEFAULT_STATE_DIR))) / self._run
+        return make_folder(given or own, "state-dir")
+
     def save_model(self, delivery: Delivery, body: ArrayRecord) -> Path:
         """Write the site's private part, with the body if the server released it."""
-        settings = self._context.node_config
-        folder = Path(str(settings.get("state-dir", DEFAULT_STATE_DIR))) / self._run
-        folder = Path(delivery.folder) if delivery.folder else folder
-        name = f"site-{settings.get('partition-id', self._context.node_id)}.safetensors"
-        path = folder.expanduser().absolute() / name
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            state = ArrayRecord({**self.recall("head"), **body}).to_torch_state_dict()
-            save_file({key: tensor.contiguous() for key, tensor in state.items()}, path)
-        except OSError as error:
-            raise SplitError(f"The site cannot save its model ({error}): set state-dir.") from None
+        site = self._context.node_config.get("partition-id", self._context.node_id)
+        path = self.folder(delivery.folder) / f"site-{site}.safetensors"
+        state = ArrayRecord({**self.recall("head"), **body}).to_torch_state_dict()
+        save_file({key: tensor.contiguous() for key, tensor in state.items()}, path)
         return path
 
     def _key(self, name: str) -> str:

@@ -58,7 +58,8 @@ class Turn:
                 f"The reply needs a MetricRecord with the sample count under "
                 f"{self._ticket.weight_key!r}, as for FedAvg."
             )
-        records = [content.pop(key) for key in list(content.array_records)] if training else []
+        withheld = training or self._ticket.heads == "private"
+        records = [content.pop(key) for key in list(content.array_records)] if withheld else []
         if training and weight:
             head = self._checked_head(records)
         self._hand_in(content, None if head is None else select(head, self._ticket.returns), weight)
@@ -80,6 +81,8 @@ class Turn:
         sent = self._begin()
         if self._ticket.heads != "private":
             return sent
+        if not self._ticket.simulated:
+            self._site.folder(None)  # Fails now, and not when the run is over.
         if head := self._site.recall("head") or sent:
             return head
         raise SplitError(

@@ -12,7 +12,8 @@ from flwr_split.errors import ConfigError, did_you_mean, one_line, require
 
 MAX_CATEGORIES = 32
 _IDENTIFIER = re.compile(r"(.*[_ -])?id|unnamed: \d+|index")
-_LIKE_A_NUMBER = r"\W*\d[\d.,'\s]*\W*"
+_MISSING = ["", "na", "n/a", "#n/a", "nan", "null"]
+_LIKE_A_NUMBER = r"[^\w<>]*\d[\d.,'\s]*\W*"
 _WITH_A_UNIT = r"^[-+]?\d[\d.,]*\s*([^\W\d].*)$"
 
 
@@ -77,13 +78,13 @@ def _values(pandas: Any, path: Path, column: Any) -> Any:
     units = column.str.extract(_WITH_A_UNIT, expand=False)
     one_unit = units.notna().all() and units.nunique() == 1
     numeric = numbers.notna().any() or one_unit or column.str.fullmatch(_LIKE_A_NUMBER).any()
-    wrong = ~np.isfinite(numbers) if numeric else column == ""
+    wrong = ~np.isfinite(numbers) if numeric else column.isin(_MISSING)
     if wrong.any():
         line = wrong.idxmax()
-        found = f"{column[line]!r}, not a plain number," if column[line] else "nothing"
+        found = "no value" if column[line] in _MISSING else f"{column[line]!r}, not a plain number,"
         raise ConfigError(
             f"{path} has {found} in line {line}, column {column.name!r}: correct the cell, drop "
-            f'the row, or set ignore="{column.name}".'
+            "the row or, if it is a feature, list the column under ignore."
         )
     return numbers if numeric else column
 
@@ -97,7 +98,8 @@ def _features(column: Any, path: Path) -> dict[str, Any]:
             f"{path} has {len(categories)} different texts in the column {column.name!r}, too many "
             f'for categories: set ignore="{column.name}".'
         )
-    return {f"{column.name}={name}": (column == name).to_numpy(float) for name in categories}
+    # The first category needs no column. With one, a head could be inverted though narrow.
+    return {f"{column.name}={name}": (column == name).to_numpy(float) for name in categories[1:]}
 
 
 def _task(path: Path, target: str, labels: Any) -> str:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, Literal, Self
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -57,7 +58,7 @@ class TCL(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """Contract a batch of shape (N, *shape) into one of shape (N, *output_shape)."""
         first, *others = self.factors
-        x = x.movedim(1, -1) @ first
+        x = x.reshape(x.size(0), *self.shape).movedim(1, -1) @ first
         for factor in others:
             if self.form == "tucker":  # Each mode goes to the back as it is contracted.
                 x = x.movedim(1, -1) @ factor
@@ -133,7 +134,12 @@ class TRL(nn.Module):
         with tensorly.backend_context("numpy", local_threadsafe=True):
             if layer.core is None:
                 _, values = tensorly.decomposition.parafac(
-                    weight, layer.ranks[0], n_iter_max=500, init="random", random_state=0
+                    weight,
+                    layer.ranks[0],
+                    n_iter_max=500,
+                    init="random",
+                    l2_reg=1e-9,
+                    random_state=0,
                 )
             else:
                 core, factors = tensorly.decomposition.tucker(weight, list(layer.ranks))
@@ -150,11 +156,13 @@ class TRL(nn.Module):
 def _ranks(shape: tuple[int, ...], rank: int | Sequence[int], form: str) -> tuple[int, ...]:
     if form not in ("tucker", "cp"):
         raise ConfigError(f"There is no form {form!r}: use 'tucker' or 'cp'.")
-    if isinstance(rank, int) and rank > 0:
-        return tuple(min(rank, size) if form == "tucker" else rank for size in shape)
-    if form == "tucker" and not isinstance(rank, int) and len(rank) == len(shape):
+    if isinstance(rank, int | np.integer) and rank > 0:
+        return tuple(int(min(rank, size) if form == "tucker" else rank) for size in shape)
+    if form == "tucker" and isinstance(rank, Sequence) and len(rank) == len(shape):
         fits = all(0 < r <= size for r, size in zip(rank, shape, strict=True))
         if fits:
             return tuple(rank)
     limits = f", or one for each mode, up to {shape}" if form == "tucker" else ""
-    raise ConfigError(f"rank={rank} does not fit the {form} form: give a number above 0{limits}.")
+    raise ConfigError(
+        f"rank={rank} does not fit the {form} form: give a whole number above 0{limits}."
+    )

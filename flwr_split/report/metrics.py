@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from flwr_split.errors import require
+from flwr_split.errors import ConfigError, require
 
 
 def scores(outputs: ArrayLike, labels: ArrayLike) -> dict[str, float]:
@@ -27,6 +27,11 @@ def scores(outputs: ArrayLike, labels: ArrayLike) -> dict[str, float]:
         if labels.min() >= 0:
             found["rmsle"] = library.root_mean_squared_log_error(labels, outputs.clip(min=0))
         return found
+    if outputs.ndim != 2 or outputs.shape[1] <= labels.max():
+        raise ConfigError(
+            f"Outputs of shape {outputs.shape} do not score the classes 0 to {labels.max()}: give "
+            "one column for each class, or labels as floats for quantities."
+        )
     predicted, classes = outputs.argmax(1), np.unique(labels)
     table = library.precision_recall_fscore_support(
         labels, predicted, labels=classes, zero_division=0

@@ -16,7 +16,7 @@ from flwr.serverapp import Grid
 
 from flwr_split.body import OptimizerFactory, name_factory
 from flwr_split.cut import Program
-from flwr_split.errors import ConfigError
+from flwr_split.errors import ConfigError, SplitError
 from flwr_split.flower import is_simulation
 from flwr_split.hardware import threads_per
 from flwr_split.link import Invitation, LinkServer, Meter
@@ -111,6 +111,8 @@ class Engine:
                 log(logging.ERROR, "Client %s did not save its model. %s", site, failure)
             elif answer := Delivery.read(reply.content):
                 paths[site] = str(answer.folder)
+        if sites and not paths:
+            raise SplitError("No site could save its model: see the errors above.")
         return dict(sorted(paths.items()))
 
     def close(self) -> None:
@@ -157,7 +159,7 @@ class _Round:
         # On one machine a hosted lane keeps two processes busy, the client's and the server's.
         nearby = engine.simulated or (hosted and is_loopback(engine.link().address))
         threads = threads_per(len(self._lanes) * (2 if hosted and nearby else 1))
-        training = self._kind.startswith(MessageType.TRAIN)
+        self._training = training = self._kind.startswith(MessageType.TRAIN)
         self._host = None
         if hosted:
             self._host = Host(setup.program, setup.optimizer, threads, training, self._changed)
@@ -269,9 +271,9 @@ class _Round:
         if receipt and not self._host:
             turn.meter.add(Meter(Counter(receipt.up), Counter(receipt.down)))
             head, body = (content.array_records.get(key) for key in (self._setup.arrays_key, BODY))
-            turn.lane.commit(turn, receipt.weight, head, body)
+            turn.lane.commit(turn, receipt.weight, head if self._training else None, body)
         self._drop(turn, "The client replied without taking its turn.")
-        for key in (NOTE, BODY, self._setup.arrays_key):
+        for key in (NOTE, BODY, *[self._setup.arrays_key] * self._training):
             content.pop(key, None)
         turn.reply = reply
 

@@ -12,7 +12,7 @@ from flwr_split.cut import Program
 from flwr_split.errors import LinkError, one_line
 from flwr_split.hardware import device_for, using_threads
 from flwr_split.link import Frame, Message, decode, encode
-from flwr_split.server.joining import Joiner
+from flwr_split.server.joining import Joiner, stands_alone
 from flwr_split.server.lanes import LaneState, Turn
 
 
@@ -148,6 +148,8 @@ class _TurnInStep(HostedTurn):
         step, turn, sites = self._step, self._turn, self._lane.queue
         self._session = step.joiner.session
         with self._host.changed:
+            if stands_alone(request):
+                return step.joiner.answer({turn: request})[turn]
             step.requests[turn] = request
             self._wait_for(lambda: turn in step.replies or all(s in step.requests for s in sites))
             if turn not in step.replies:

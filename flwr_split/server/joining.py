@@ -14,8 +14,9 @@ from flwr_split.link import Message
 from flwr_split.nested import find, replace
 
 _OUT_OF_STEP = (
-    "The sites are out of step: their loops must do the same things in the same order, with the "
-    "same optimizer settings. With loader = prepare(model, loader), all have as many batches."
+    "The sites are out of step: their loops must take the same steps with the same optimizer "
+    "settings. Use loader = prepare(model, loader) with a batch_size that gives every site a "
+    "sample in each batch, and do not clip by norm with private heads."
 )
 
 
@@ -26,7 +27,7 @@ class Joiner:
         self.session = session
         self._program = program
         self._forms: dict[Any, Form] = {}
-        self._sizes: dict[Any, int] = {}  # Of the latest forward call.
+        self._sizes: dict[Any, int] = {}  # Of the latest forward call with gradients.
         self._calls: dict[int, dict[Any, int]] = {}
 
     def answer(self, requests: dict[Any, Message]) -> dict[Any, Message]:
@@ -73,9 +74,10 @@ class Joiner:
         self._forms |= {
             site: request["form"] for site, request in requests.items() if "form" in request
         }
-        self._sizes = {site: request["samples"] for site, request in requests.items()}
-        sizes = list(self._sizes.values())
-        form = _same([_resized(self._forms[s], n, sum(sizes)) for s, n in self._sizes.items()])
+        by_site = {site: request["samples"] for site, request in requests.items()}
+        self._sizes = by_site if "call" in first else self._sizes
+        sizes = list(by_site.values())
+        form = _same([_resized(self._forms[s], n, sum(sizes)) for s, n in by_site.items()])
         division = self._program.variant(form).division
         columns = zip(division.up, *(r["activations"] for r in requests.values()), strict=True)
         joined = first | {"form": form}
@@ -116,6 +118,11 @@ class Joiner:
             site: reply | {"gradients": _own_gradients(reply["gradients"], sizes, place)}
             for place, site in enumerate(by_site)
         }
+
+
+def stands_alone(request: Message) -> bool:
+    """Whether a request is a validation batch, of which sites may have different numbers."""
+    return request["op"] == "forward" and "call" not in request and not _learning(request)
 
 
 def _learning(request: Message) -> list[Any]:

@@ -17,7 +17,7 @@ from torch import nn
 
 from flwr_split.body import OptimizerFactory, name_factory
 from flwr_split.cut import Program, describe_example
-from flwr_split.errors import ConfigError, SplitError
+from flwr_split.errors import ConfigError, SplitError, make_folder
 from flwr_split.hardware import cores
 from flwr_split.link.network import DEFAULT_ADDRESS, check_addresses
 from flwr_split.messages import select
@@ -119,7 +119,12 @@ class SplitStrategy(FedAvg):
             )
         check_addresses(link_address, link_public_address)
         chosen = None
-        if selection is not None or selection_budget is not None:
+        if (selection, selection_budget, selection_trim, selection_train_on) != (
+            None,
+            None,
+            0,
+            "all",
+        ):
             budget = 0.5 if selection_budget is None else selection_budget
             chosen = Selection(_rule_name(selection), budget, selection_trim, selection_train_on)
         self.release_body, self.sites_dir, self.on_round = release_body, sites_dir, on_round
@@ -193,6 +198,11 @@ class SplitStrategy(FedAvg):
             return evaluate_fn(number, arrays) if evaluate_fn else None
 
         with closing(Engine(self._setup, grid, initial_arrays)) as engine:
+            folder = None
+            if private and engine.simulated:
+                folder = str(
+                    make_folder(self.sites_dir or f"runs/{engine.name}-sites", "sites_dir")
+                )
             result = super().start(
                 cast(Grid, _LaneGrid(self, engine, Roster(grid, timeout))),
                 select(initial_arrays, self._program.body_keys) if private else initial_arrays,
@@ -203,11 +213,8 @@ class SplitStrategy(FedAvg):
                 after_round if evaluate_fn or self.on_round else None,
             )
             if private:
-                folder = Path(self.sites_dir or f"runs/{engine.name}-sites").expanduser().absolute()
                 body = result.arrays if self.release_body else ArrayRecord()
-                self.site_models = engine.deliver(
-                    body, str(folder) if engine.simulated else None, timeout
-                )
+                self.site_models = engine.deliver(body, folder, timeout)
                 log(logging.INFO, "The sites saved their models: %s", self.site_models)
         return result
 
