@@ -50,6 +50,7 @@ class Layers:
     def __init__(self, shape: Sequence[int], batch_norm: bool) -> None:
         self.channels, *self.sides = shape
         self._batch_norm = batch_norm
+        self._pooled_already = False
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -63,7 +64,10 @@ class Layers:
         return layer
 
     def pool(self) -> nn.Module:
-        """Return max pooling that halves the sides of 4 or more."""
+        """Return max pooling that halves the sides of 4 or more, unless a TCL just has."""
+        if self._pooled_already:
+            self._pooled_already = False
+            return nn.Identity()
         window = [2 if side >= 4 else 1 for side in self.sides]
         self.sides = [side // n for side, n in zip(self.sides, window, strict=True)]
         return self._sized("MaxPool")(window)
@@ -91,6 +95,7 @@ class Layers:
             largest = rank.index(max(rank))
             rank[largest] = -(-rank[largest] // 2)
         layer = TCL(self.shape, rank)
+        self._pooled_already = rank[1:] != self.sides
         self.channels, *self.sides = rank
         return layer
 
