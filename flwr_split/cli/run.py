@@ -1,0 +1,82 @@
+"""`flwr-split run`."""
+
+import argparse
+import shlex
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from flwr_split.errors import ConfigError
+
+ABOUT = "Train in a simulation, and write the model and its metrics to a run directory."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the command's arguments."""
+    parser.add_argument("config", nargs="?", type=Path, metavar="CONFIG.toml", help="a run config")
+    parser.add_argument(
+        "-c",
+        "--run-config",
+        action="append",
+        default=[],
+        metavar="'KEY=VALUE ...'",
+        help="settings that override the file's, such as 'strategy=gsfl groups=2'",
+    )
+    parser.add_argument("--nodes", type=int, default=4, help="the number of clients (default: 4)")
+    parser.add_argument(
+        "--ray",
+        action="store_true",
+        help="go through `flwr run` and Flower's Simulation Runtime, instead of this process",
+    )
+    parser.add_argument(
+        "--workers", type=int, help="clients that run at once (default: one a core)"
+    )
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    """Train, and return the exit status."""
+    from flwr_split.app.config import RunConfig
+
+    config = RunConfig.parse(_read(arguments.config) | _overrides(arguments.run_config))
+    for name in ("nodes", "workers"):
+        if (count := getattr(arguments, name)) is not None and count < 1:
+            raise ConfigError(f"--{name} {count} is too few: give 1 or more.")
+    if arguments.ray:
+        from flwr_split.cli.ray_run import run_on_ray
+
+        return run_on_ray(config, arguments.nodes, arguments.workers)
+    from flwr_split.app import client_app, server_app
+    from flwr_split.app.runtime import simulate
+
+    apps = (server_app.app, client_app.app)
+    simulate(*apps, arguments.nodes, config.as_dict(), workers=arguments.workers)
+    return 0
+
+
+def _read(path: Path | None) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig")) if path else {}
+    except OSError as error:
+        raise ConfigError(
+            f"The run config {Path(error.filename).absolute()} cannot be read ({error.strerror}): "
+            "give a TOML file, and settings after -c."
+        ) from None
+    except ValueError as error:
+        raise ConfigError(f'{path} is not UTF-8 TOML ({error}): write key = "text".') from None
+
+
+def _overrides(lines: list[str]) -> dict[str, Any]:
+    """Parse `key=value` words. Values stay text, for the config to convert."""
+    values: dict[str, Any] = {}
+    for line in lines:
+        if line.endswith(".toml") and "=" not in line:  # As `flwr run` takes it.
+            values |= _read(Path(line))
+            continue
+        try:
+            values |= dict(word.split("=", 1) for word in shlex.split(line))
+        except ValueError:
+            raise ConfigError(
+                f"-c {line!r} is not a list of key=value: put no spaces around =, and quotes "
+                "around values that have spaces."
+            ) from None
+    return values
