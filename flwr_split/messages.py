@@ -59,7 +59,7 @@ class Hello(Note):
 class Ticket(Note):
     """Tells a client all about its turn. With no `invitation`, the body runs locally."""
 
-    plan: dict[str, Any]  # The arguments of `Program`.
+    plan: dict[str, Any]  # See `Program.plan`.
     digest: str
     keys: list[str]
     settings: dict[str, str]

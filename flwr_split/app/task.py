@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from flwr_split.app.config import RunConfig
-from flwr_split.cut.program import check_model
+from flwr_split.cut import check_model
 from flwr_split.data import Dataset
 from flwr_split.errors import ConfigError, did_you_mean, one_line
 from flwr_split.messages import Note

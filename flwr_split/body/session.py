@@ -10,9 +10,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from flwr_split.body.optimizers import OptimizerFactory, mirror
-from flwr_split.cut import Program, Variant
-from flwr_split.cut.inspection import attributes, freeze
-from flwr_split.cut.program import device_of
+from flwr_split.cut import BodyCode, Program
+from flwr_split.cut.inspection import attributes, device_of, freeze
 from flwr_split.errors import SplitError, one_line
 from flwr_split.link import Message
 from flwr_split.nested import find, replace
@@ -45,18 +44,18 @@ class Body:
         self.modules = dict(self._model.named_modules())
         self.weights = [self._model.get_parameter(name) for name in program.body_weights]
         self._attributes: dict[str, dict[str, Any]] = {}
-        self._setting: tuple[Variant, list[int]] | None = None
+        self._setting: tuple[list[int], list[int]] | None = None
 
-    def prepare(self, variant: Variant, frozen: list[int], activations: Any) -> None:
+    def prepare(self, variant: BodyCode, frozen: list[int], activations: Any) -> None:
         """Take on a client's modes and frozen weights."""
         if self.device is None:
             self.device = device = device_of(activations)
             self._model._apply(lambda tensor: tensor if tensor.is_meta else tensor.to(device))
-        if self._setting is None and variant.body.has_blocks:
+        if self._setting is None and variant.has_blocks:
             paths = self.program.body_modules
             self._attributes = {path: freeze(attributes(self.modules[path])) for path in paths}
-        if self._setting != (variant, frozen):
-            self._setting = (variant, frozen)
+        if self._setting != (variant.form["eval"], frozen):
+            self._setting = (variant.form["eval"], frozen)
             in_eval = set(variant.form["eval"])
             for index, module in enumerate(self.modules.values()):
                 module.training = index not in in_eval
@@ -96,7 +95,7 @@ class Session:
         self._stream = Stream(seed)
         self._factory = factory
         self._after_step = after_step
-        self._variant: Variant | None = None
+        self._variant: BodyCode | None = None
         self._frozen: list[int] = []
         self._assigned: list[list[str]] = []
         self._graphs: dict[int, tuple[list[Tensor], list[Tensor]]] = {}
@@ -168,7 +167,7 @@ class Session:
             (o, g) for o, g in zip(outputs, request["gradients"], strict=True) if g is not None
         ]
         trained = {i: weight for i, weight in enumerate(self.body.weights) if weight.requires_grad}
-        blocks = self._variant and self._variant.body.has_blocks  # These may recompute dropout.
+        blocks = self._variant and self._variant.has_blocks  # These may recompute dropout.
         with holding(self._stream) if blocks else nullcontext():
             gradients = torch.autograd.grad(
                 [output for output, _ in pairs],

@@ -1,5 +1,7 @@
 """Turns the user's model into one whose body runs behind a link, and back."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -10,16 +12,35 @@ from flwr_split.client.following import Follower
 from flwr_split.client.guard import Guard
 from flwr_split.client.remote import RemoteBody
 from flwr_split.client.standins import StandIn
-from flwr_split.cut import Program, Variant
+from flwr_split.cut import BodyCode, Program
 from flwr_split.cut.forms import name_arguments
-from flwr_split.cut.program import device_of
-from flwr_split.cut.stage import Values
+from flwr_split.cut.inspection import device_of
+from flwr_split.cut.program import Cross
 from flwr_split.errors import SplitError
 from flwr_split.link import Link
 from flwr_split.messages import Ticket
 from flwr_split.nested import replace
 from flwr_split.randomness import Stream, holding
 from flwr_split.selection import Selection
+
+
+class _AtTheCut(BaseException):
+    """Leaves a forward pass when its head has run."""
+
+
+class _Forward:
+    """The `forward` of an attached model."""
+
+    def __init__(self, run: Callable[[dict[str, Any]], Any]) -> None:
+        self._run = run
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._run(name_arguments(args, kwargs))
+
+
+def is_attached(model: nn.Module) -> bool:
+    """Whether a turn has the model."""
+    return isinstance(vars(model).get("forward"), _Forward)
 
 
 class Attachment:
@@ -49,18 +70,15 @@ class Attachment:
         replaced = [tensor for _, _, tensor in self._originals]
         self._follower = Follower(model, self.body, replaced, ticket.own_optimizer)
         self._own_forward = vars(model).get("forward")
-        # An uncut model that could not be followed is one block, which runs the old forward.
-        whole: Any = {"": model.forward} if "" in program.client_modules else {}
-        self._runnable = self._modules | whole
-        vars(model)["forward"] = self.forward
+        self._forward = model.forward
+        # Libraries read the signature to know what they may pass.
+        vars(model)["forward"] = functools.update_wrapper(
+            _Forward(self._run), model.forward, updated=()
+        )
         self._hooks = [model.register_state_dict_post_hook(_without_stand_ins)]
         if program.body_keys:
             self._hooks.append(model.register_load_state_dict_pre_hook(_refuse_loading))
         self._start()
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """Run head, body and tail."""
-        return self._run(name_arguments(args, kwargs))
 
     def loss_on_server(self, inputs: Tensor, **loss: Any) -> Tensor:
         """Send the labels too and return the loss, for `backward` to be called on as it is."""
@@ -74,7 +92,7 @@ class Attachment:
         self.model.eval()
         try:
             with torch.no_grad(), holding(None):
-                return self._variant(arguments).run_head(self._runnable, arguments, self.stream)[0]
+                return self._head(arguments)[1]
         finally:
             for module, mode in modes.items():
                 module.training = mode
@@ -101,30 +119,30 @@ class Attachment:
     def _is_training(self) -> bool:
         return self.model.training and torch.is_grad_enabled()
 
-    def _variant(self, arguments: dict[str, Any]) -> Variant:
+    def _run(self, arguments: dict[str, Any], **extra: Any) -> Any:
+        """Run head, body and tail. `extra` goes to the server with the activations."""
+        if self.feed.selection and self._is_training():
+            self.feed.check_inputs(arguments)
+        return self._through(arguments, functools.partial(self.body.call, **extra))
+
+    def _head(self, arguments: dict[str, Any]) -> tuple[BodyCode, list[Any]]:
+        """Run the head alone, and return what would cross."""
+
+        def stop(code: BodyCode, crossing: list[Any]) -> NoReturn:
+            raise _AtTheCut(code, crossing)
+
+        try:
+            self._through(arguments, stop)
+        except _AtTheCut as reached:
+            return reached.args
+        raise SplitError("The model has no cut.")
+
+    def _through(self, arguments: dict[str, Any], cross: Cross) -> Any:
         self._guard.check()
         for module in self._still:
             module.training = False
-        return self.program.variant(self.program.form_of(self._modules, arguments))
-
-    def _run(self, arguments: dict[str, Any], **loss: Any) -> Any:
-        if self.feed.selection and self._is_training():
-            self.feed.check_inputs(arguments)
         with holding(None):
-            variant = self._variant(arguments)
-            crossing, kept = variant.run_head(self._runnable, arguments, self.stream)
-            return self._beyond_head(variant, arguments, crossing, kept, **loss)
-
-    def _beyond_head(
-        self,
-        variant: Variant,
-        arguments: dict[str, Any],
-        crossing: list[Any],
-        kept: Values,
-        **extra: Any,
-    ) -> Any:
-        results = self.body.call(variant, crossing, **extra) if self.program.cut else []
-        return variant.run_tail(self._runnable, results, kept, self.stream)
+            return self.program.run(self._modules, self._forward, arguments, cross, self.stream)
 
     def _freeze_head(self) -> list[nn.Module]:
         """Stop the head's weights from training; return the layers whose statistics would."""

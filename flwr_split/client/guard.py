@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from flwr_split.client.standins import StandIn
 from flwr_split.cut import Program
-from flwr_split.cut.graph import Attribute, hook_tables
+from flwr_split.cut.graph import Attribute, count_hooks, hook_tables
 from flwr_split.cut.inspection import attributes, freeze
 from flwr_split.errors import SplitError
 
@@ -20,7 +20,7 @@ class Guard:
         self._same: dict[Attribute, tuple[dict[str, Any], Any]] = {}
         self._equal: dict[Attribute, Any] = {}
         self._tensors: dict[Attribute, tuple[Tensor, int, Tensor]] = {}
-        self._hooks: list[tuple[str, dict[int, Any], int]] = []
+        self._hooks: list[tuple[str, list[dict[int, Any]], int]] = []
         self._hidden: list[tuple[nn.Module, str, Any]] = []
         for path, module in modules.items():
             if path in program.client_modules:
@@ -28,7 +28,7 @@ class Guard:
             for table in (module._modules, module._parameters):
                 self._same |= {Attribute(path, n): (table, value) for n, value in table.items()}
             if path:  # The model's own hooks still run.
-                self._hooks += [(path, table, len(table)) for table in hook_tables(module)]
+                self._hooks.append((path, hook_tables(module), count_hooks(module)))
             for name, value in attributes(module).items():
                 place = Attribute(path, name)
                 if isinstance(value, Tensor):
@@ -48,7 +48,8 @@ class Guard:
             for place in suspects + self._mutable
             if place not in self._equal or freeze(self._value(place)) != self._equal[place]
         ]
-        changed += [path for path, table, count in self._hooks if len(table) != count]
+        hooked = ((path, count) for path, tables, count in self._hooks if count or any(tables))
+        changed += [path for path, count in hooked if count_hooks(self._modules[path]) != count]
         for place, (tensor, version, values) in self._tensors.items():
             now = self._value(place)
             if now is not tensor or now._version != version:

@@ -10,8 +10,6 @@ import torch
 from torch import Tensor
 
 from flwr_split.client.attachment import Attachment
-from flwr_split.cut import Variant
-from flwr_split.cut.stage import Values
 from flwr_split.nested import find
 
 
@@ -38,16 +36,8 @@ class InStepAttachment(Attachment):
             self._total = self.body.request({"op": "pace", "samples": count})["samples"]
         return self._total
 
-    def _beyond_head(
-        self,
-        variant: Variant,
-        arguments: dict[str, Any],
-        crossing: list[Any],
-        kept: Values,
-        **extra: Any,
-    ) -> Any:
-        samples = len(find(arguments, Tensor)[0])
-        return super()._beyond_head(variant, arguments, crossing, kept, samples=samples, **extra)
+    def _run(self, arguments: dict[str, Any], **extra: Any) -> Any:
+        return super()._run(arguments, samples=len(find(arguments, Tensor)[0]), **extra)
 
     def _weigh(self, gradient: Tensor) -> Tensor:
         return gradient * self.body.share

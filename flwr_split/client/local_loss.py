@@ -6,8 +6,6 @@ from torch import Tensor
 
 from flwr_split.client.attachment import Attachment
 from flwr_split.client.auxiliary import summarise
-from flwr_split.cut import Variant
-from flwr_split.cut.stage import Values
 from flwr_split.errors import SplitError
 
 
@@ -22,17 +20,13 @@ class LocalLossAttachment(Attachment):
     def _start(self) -> None:
         self._follower.on_step = self._step
 
-    def _beyond_head(
-        self,
-        variant: Variant,
-        arguments: dict[str, Any],
-        crossing: list[Any],
-        kept: Values,
-        **extra: Any,
-    ) -> Any:
+    def _run(self, arguments: dict[str, Any], **extra: Any) -> Any:
         if not self._is_training():
-            return super()._beyond_head(variant, arguments, crossing, kept, **extra)
+            return super()._run(arguments, **extra)
+        if self.feed.selection:
+            self.feed.check_inputs(arguments)
         labels = self.feed.labels()
+        variant, crossing = self._head(arguments)
         loss = {
             "loss": "cross-entropy",
             "labels": labels,

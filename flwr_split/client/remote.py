@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from flwr_split.client.standins import GradientStandIn
-from flwr_split.cut import Variant
-from flwr_split.cut.program import device_of
+from flwr_split.cut import BodyCode
+from flwr_split.cut.inspection import device_of
 from flwr_split.errors import SplitError
 from flwr_split.link import Link, Message
 from flwr_split.nested import find, replace
@@ -39,11 +39,11 @@ class RemoteBody:
         self._unreachable: deque[int] = deque()  # Filled by the garbage collector.
         self._open_calls: set[int] = set()
         self._call_numbers = itertools.count()
-        self._variant: Variant | None = None
+        self._variant: BodyCode | None = None
         self._frozen: list[int] = []
         self._norms: dict[float, dict[int, float]] = {}
 
-    def call(self, variant: Variant, activations: list[Any], **extra: Any) -> list[Any]:
+    def call(self, variant: BodyCode, activations: list[Any], **extra: Any) -> list[Any]:
         """Return the body's results. With `loss` and `labels`, the result is that loss."""
         request = self._forward_request(variant, activations, extra)
         sent = find(activations, Tensor)
@@ -70,7 +70,7 @@ class RemoteBody:
         by_identity = {id(output): new for output, new in zip(outputs, linked, strict=True)}
         return replace(reply["activations"], Tensor, lambda t: by_identity.get(id(t), t))
 
-    def post(self, variant: Variant, activations: list[Any], **loss: Any) -> int:
+    def post(self, variant: BodyCode, activations: list[Any], **loss: Any) -> int:
         """Have the body compute its gradients for a loss, without waiting; return the call."""
         request = self._forward_request(variant, activations, loss)
         request["call"], self._variant = next(self._call_numbers), variant
@@ -154,14 +154,16 @@ class RemoteBody:
             raise SplitError("This model's turn is over: call attach again for each message.")
         return self._link
 
-    def _forward_request(self, variant: Variant, activations: list[Any], extra: Message) -> Message:
+    def _forward_request(
+        self, variant: BodyCode, activations: list[Any], extra: Message
+    ) -> Message:
         frozen = [number for number, w in enumerate(self.weights) if not w.requires_grad]
         if frozen != self._frozen:
             self._frozen = frozen
             self.update("freeze", frozen)
         request: Message = {"op": "forward", "activations": activations}
         request |= {key: value for key, value in extra.items() if value is not None}
-        if variant is not self._variant:
+        if self._variant is None or variant.form != self._variant.form:
             request |= {"form": variant.form, "digest": variant.digest}
         if torch.is_autocast_enabled(device := device_of(activations).type):
             return request | {"autocast": torch.get_autocast_dtype(device)}

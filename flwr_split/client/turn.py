@@ -6,11 +6,11 @@ from flwr.app import ArrayRecord, RecordDict
 from torch import nn
 
 from flwr_split.body import Body, Session, find_factory
-from flwr_split.client.attachment import Attachment
+from flwr_split.client.attachment import Attachment, is_attached
 from flwr_split.client.in_step import InStepAttachment
 from flwr_split.client.local_loss import LocalLossAttachment
 from flwr_split.client.site import Site
-from flwr_split.cut import Program
+from flwr_split.cut import Program, follow_plan
 from flwr_split.errors import SplitError
 from flwr_split.flower import AwaitedArrays
 from flwr_split.link import Invitation, Link, LocalLink, Meter, NetworkLink
@@ -33,9 +33,9 @@ class Turn:
         """Load the head and tail into the model, and put its body behind the link."""
         if self.attachment:
             raise SplitError("attach was called twice for one message: keep the first model.")
-        if isinstance(getattr(vars(model).get("forward"), "__self__", None), Attachment):
+        if is_attached(model):
             raise SplitError("Another client has this model: build a new one in each handler.")
-        program = Program(model, **self._ticket.plan)
+        program = follow_plan(model, self._ticket.plan)
         self._compare(program)
         model.load_state_dict(self.head.to_torch_state_dict(), strict=False)
         ticket, memory = self._ticket, dict(self._site.recall("classifier").to_torch_state_dict())

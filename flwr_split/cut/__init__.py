@@ -1,7 +1,16 @@
 """Turns a model into a head, a body and a tail. Knows nothing of Flower."""
 
-from flwr_split.cut.forms import describe_example
 from flwr_split.cut.parts import Split, split
-from flwr_split.cut.program import Form, Program, Variant
+from flwr_split.cut.planning import check_model, follow_plan, plan_cut
+from flwr_split.cut.program import BodyCode, Form, Program
 
-__all__ = ["Form", "Program", "Split", "Variant", "describe_example", "split"]
+__all__ = [
+    "BodyCode",
+    "Form",
+    "Program",
+    "Split",
+    "check_model",
+    "follow_plan",
+    "plan_cut",
+    "split",
+]

@@ -1,25 +1,20 @@
 """Divides a graph's nodes among head, body and tail, or says why a cut cannot work."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from torch import Tensor, nn
 
+from flwr_split.cut.calls import Calls
+from flwr_split.cut.exposure import MAY_CROSS, MIXES_IN_WEIGHTS
 from flwr_split.cut.graph import Attribute, Graph, Node, Reference, nodes_in
-from flwr_split.errors import CutError, did_you_mean
+from flwr_split.cut.inspection import first_keys
+from flwr_split.cut.refusals import leak_of, refuse_shared
+from flwr_split.errors import CutError
 from flwr_split.nested import find
 
 HEAD, BODY, TAIL = range(3)
-
-_MAY_CROSS = re.compile(
-    r"(\w+_)?(masks?|lens|lengths|positions|(position|pos|token_type)_ids)|seq_len|cache_position"
-)
-_MIXES_IN_WEIGHTS = re.compile(  # Not elementwise arithmetic: that leaves each value readable.
-    r"linear|bilinear|conv.*|r?matmul|b?mm|addmm|einsum|tensordot|embedding.*|.*_norm|prelu"
-    r"|lstm|gru|rnn.*|multi_head_attention_forward"
-)
 
 
 @dataclass
@@ -30,9 +25,9 @@ class Division:
     up: list[Node]
     down: list[Node]
     changed_by_body: list[Node]
-    body_state: set[int]
-    client_state: set[int]
-    tail_state: set[int]
+    body_keys: set[str]
+    client_keys: set[str]
+    tail_keys: set[str]
     side_inputs: list[str]
 
 
@@ -42,11 +37,11 @@ class Analysis:
     def __init__(self, graph: Graph, model: nn.Module) -> None:
         self.graph = graph
         self._modules = dict(model.named_modules(remove_duplicate=False))
-        self._keys = {id(t): key for key, t in reversed(model.state_dict(keep_vars=True).items())}
-        self._weights = {id(weight) for weight in model.parameters()}
+        self._keys = first_keys(model)
+        self._weights = {self._keys.get(id(weight)) for weight in model.parameters()}
         self._state = {node: self._state_in(node.attributes, node.module) for node in graph.nodes}
         self._output_nodes = nodes_in(graph.output)
-        self._calls = self._name_calls()
+        self.calls = Calls(model, graph.calls, graph.obstacles)
         self.last_use = {source: node.index for node in graph.nodes for source in node.inputs}
         self.last_use |= dict.fromkeys(self._output_nodes, len(graph.nodes))
         self.memory: dict[Node, Node] = {}  # The first node whose memory a node may share.
@@ -60,10 +55,7 @@ class Analysis:
     def divide(self, cut: str | None, tail: str | None) -> Division:
         """Divide the graph. Without a cut, it is all head."""
         nodes = self.graph.nodes
-        head_end = len(nodes) if cut is None else self._span(cut)[1]
-        tail_start = len(nodes) if tail is None else self._span(tail)[0]
-        if tail_start < head_end:
-            raise CutError(f"the tail {tail!r} starts before the head ends")
+        head_end, tail_start = self.calls.window(cut, tail, len(nodes))
         stage: dict[Node, int] = {}
         for node in nodes:
             stage[node] = (node.index >= head_end) + (node.index >= tail_start)
@@ -92,61 +84,20 @@ class Analysis:
         client_state = tail_state.union(self._state_in(direct), *(self._state[n] for n in head))
         if cut is not None and not body_state & self._weights:
             raise CutError("it leaves no weights for the server")
-        self.refuse_shared(body_state, client_state)
-        if leaked := sorted(set().union(*(self._raw[node] for node in up))):
-            raise CutError(
-                f"the values of the input {leaked[0]!r} would reach the server without having "
-                f"passed a layer with weights{self._obstacle_among(head)}"
-            )
+        refuse_shared(body_state & client_state)
+        if leaked := set().union(*(self._raw[node] for node in up)):
+            raise CutError(f"{leak_of(leaked)}{self._obstacle_among(head)}")
         side = sorted(set().union(*(self._side[node] for node in up)))
         state = (body_state, client_state, tail_state)
         return Division((head, body, rest), up, down, changed, *state, side)
 
-    def refuse_shared(self, body_state: set[int], client_state: set[int]) -> None:
-        """Refuse a cut that needs one tensor on both sides."""
-        if shared := sorted(self._keys[tensor] for tensor in body_state & client_state):
-            raise CutError(f"{shared[0]!r} is used by both the client and the server")
-
-    def call_names(self) -> list[str]:
-        """Return the name of every submodule call, in the order in which they end."""
-        return list(self._calls)
-
-    def _name_calls(self) -> dict[str, tuple[int, int]]:
-        paths: dict[nn.Module, list[str]] = defaultdict(list)
-        for path, module in self._modules.items():
-            paths[module].append(path)
-        counts: dict[str, int] = defaultdict(int)
-        spans = {}
-        for call in self.graph.calls:
-            counts[call.module] += 1
-            count, known_as = counts[call.module], paths[self._modules[call.module]]
-            name = known_as[count - 1] if count <= len(known_as) else f"{call.module}@{count}"
-            spans[name] = (call.start, call.end)
-        spans.pop("", None)
-        return spans
-
-    def _span(self, name: str) -> tuple[int, int]:
-        if name in self._calls:
-            return self._calls[name]
-        if not name:
-            raise CutError("set cut to the name of the head's last submodule")
-        for path, obstacle in self.graph.obstacles.items():
-            if not path or name.startswith(f"{path}."):
-                where = repr(path) if path else "the model"
-                raise CutError(f"the forward pass of {where} {obstacle}")
-        if inside := [span for call, span in self._calls.items() if call.startswith(f"{name}.")]:
-            return min(inside)[0], max(end for _, end in inside)  # A ModuleList, say.
-        if name in self._modules:
-            raise CutError(f"the forward pass never calls {name!r}")
-        raise CutError(f"the model has no submodule {name!r}{did_you_mean(name, self._calls)}")
-
     def _state_in(
         self, attributes: Iterable[Attribute], owner: nn.Module | None = None
-    ) -> set[int]:
+    ) -> set[str]:
         tensors: list[Tensor] = [getattr(self._modules[a.module], a.name) for a in attributes]
         if owner is not None:
             tensors += [*owner.parameters(), *owner.buffers()]
-        return {id(tensor) for tensor in tensors} & self._keys.keys()
+        return {self._keys[id(tensor)] for tensor in tensors if id(tensor) in self._keys}
 
     def _can_run_early(self, node: Node) -> bool:
         """Sizes are taken where the tensor is, so that it need not travel for them."""
@@ -170,13 +121,13 @@ class Analysis:
             weighted = own_weights or any(source in weights for source in node.inputs)
             key = node.args[1] if node.name == "getitem" else None
             if node.kind == "input":
-                may_cross = node.index > 0 and _MAY_CROSS.fullmatch(node.name)
+                may_cross = node.index > 0 and MAY_CROSS.fullmatch(node.name)
                 (side if may_cross else raw)[node].add(node.name)
             elif node.reads_only_sizes or (
-                weighted and (node.kind == "layer" or _MIXES_IN_WEIGHTS.fullmatch(node.name))
+                weighted and (node.kind == "layer" or MIXES_IN_WEIGHTS.fullmatch(node.name))
             ):
                 raw[node], side[node] = set(), set()
-            elif raw[node] and isinstance(key, str) and _MAY_CROSS.fullmatch(key):
+            elif raw[node] and isinstance(key, str) and MAY_CROSS.fullmatch(key):
                 raw[node], side[node] = set(), {key}
             elif node.name in ("eq", "ne") and len(node.inputs) == 1 and not node.attributes:
                 raw[node], side[node] = set(), side[node] | {f"a mask of {n}" for n in raw[node]}

@@ -1,7 +1,7 @@
 """The form of a call: its arguments without their data."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -34,14 +34,17 @@ def describe_arguments(arguments: dict[str, Any], shapes: bool) -> dict[str, Any
     }
 
 
-def describe_example(example: Any) -> dict[str, Any] | None:
-    """Describe a sample input: a tensor, a tuple of arguments or a dict of keywords."""
-    if example is None:
-        return None
+def arguments_of(example: Any) -> dict[str, Any]:
+    """Key a sample input: a tensor, a tuple of arguments or a dict of keywords."""
     if isinstance(example, Mapping):
-        return describe_arguments(name_arguments((), example), shapes=True)
-    args = example if isinstance(example, tuple) else (example,)
-    return describe_arguments(name_arguments(args, {}), shapes=True)
+        return name_arguments((), example)
+    return name_arguments(example if isinstance(example, tuple) else (example,), {})
+
+
+def call_with(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    """Call a function with the arguments that `name_arguments` keyed."""
+    args = [value for key, value in arguments.items() if key.isdigit()]
+    return function(*args, **{key: v for key, v in arguments.items() if not key.isdigit()})
 
 
 def required_arguments(model: nn.Module) -> dict[str, Any]:

@@ -8,10 +8,18 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from flwr_split.cut import hugging_face
+from flwr_split.cut.calls import Call
 from flwr_split.nested import find
 
 SIZES = frozenset({"size", "shape", "dim", "ndim", "numel", "dtype"})
-_SHAPED_LIKE = re.compile(r"(zeros|ones|empty|full)_like|new_(zeros|ones|empty|full)")
+SHAPED_LIKE = re.compile(r"(zeros|ones|empty|full)_like|new_(zeros|ones|empty|full)")
+BORROWS = {  # What these take from their second tensor, and the method that does without it.
+    "view_as": ("view", "shape"),
+    "reshape_as": ("reshape", "shape"),
+    "expand_as": ("expand", "shape"),
+    "type_as": ("to", "dtype"),
+}
 _IN_PLACE = re.compile(r"[^_].*_|i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor)|setitem")
 _ALIASES = re.compile(r"getitem|data|T|mT|float|Identity|Flatten|Unflatten|.*[dD]ropout.*")
 _DRAWS = re.compile(
@@ -79,7 +87,7 @@ class Node(Reference):
     @property
     def reads_only_sizes(self) -> bool:
         """Whether the result says nothing about the values in its inputs."""
-        return self.is_size or bool(_SHAPED_LIKE.fullmatch(self.name))
+        return self.is_size or bool(SHAPED_LIKE.fullmatch(self.name))
 
     @functools.cached_property
     def changes(self) -> list["Node"]:
@@ -106,15 +114,6 @@ class Node(Reference):
         return self.kind == "block" or hooked or bool(_DRAWS.search(self.name))
 
 
-@dataclass(frozen=True)
-class Call:
-    """One call of a submodule: the nodes from `start` up to, and without, `end`."""
-
-    module: str
-    start: int
-    end: int
-
-
 @dataclass
 class Graph:
     """A forward pass. `obstacles` says, for each block, what kept it from being followed."""
@@ -133,13 +132,25 @@ def nodes_in(value: Any) -> list[Node]:
 
 def has_hooks(module: nn.Module) -> bool:
     """Whether calling the module does more than call its `forward`."""
-    return any(hook_tables(module))
+    return count_hooks(module) > 0
+
+
+def count_hooks(module: nn.Module) -> int:
+    """Count a module's hooks, but for those with which Hugging Face collects hidden states."""
+    hooks = (hook for table in hook_tables(module) for hook in table.values())
+    return sum(not hugging_face.is_theirs(hook) for hook in hooks)
 
 
 def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
     """Return the tables that hold the module's forward and backward hooks."""
     kinds = ("forward", "forward_pre", "backward", "backward_pre")
     return [vars(module)[f"_{kind}_hooks"] for kind in kinds]
+
+
+def function_name(function: Any) -> str:
+    """Name what `__torch_function__` was given: "add" for `__add__`, "shape" for its getter."""
+    name: str = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
+    return name.strip("_") if name.startswith("__") else name
 
 
 def writes_first_argument(name: str, kwargs: dict[str, Any], module: nn.Module | None) -> bool:

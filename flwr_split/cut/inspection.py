@@ -11,10 +11,13 @@ from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
+from flwr_split.cut import hugging_face
 from flwr_split.cut.graph import Attribute
 from flwr_split.errors import CutError, one_line
+from flwr_split.nested import find
 
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 
@@ -54,7 +57,8 @@ def freeze(value: Any, tensor: Callable[[Tensor], Any] = id, depth: int = _DEPTH
         not issubclass(kind, nn.Module | ModuleType | type) and "flwr_split" not in kind.__module__
     )
     if depth and plain and hasattr(value, "__dict__"):
-        return freeze(vars(value), tensor, depth - 1)
+        entries = hugging_face.significant(value) if hugging_face.is_config(value) else vars(value)
+        return freeze(entries, tensor, depth - 1)
     return kind.__name__
 
 
@@ -74,6 +78,21 @@ def tensors_of(model: nn.Module) -> Iterator[tuple[Attribute, Tensor]]:
             for name, value in table.items():
                 if isinstance(value, Tensor):
                     yield Attribute(path, name), value
+
+
+def first_keys(model: nn.Module) -> dict[int, str]:
+    """Return the `state_dict` key of each tensor, by its id. A tied one goes by its first."""
+    return {id(tensor): key for key, tensor in reversed(model.state_dict(keep_vars=True).items())}
+
+
+def device_of(value: Any) -> torch.device:
+    """Return the device of the first tensor in a nested value."""
+    return next((tensor.device for tensor in find(value, Tensor)), torch.device("cpu"))
+
+
+def surroundings() -> tuple[bool, ...]:
+    """Return whether gradients and autocast are on."""
+    return (torch.is_grad_enabled(), *map(torch.is_autocast_enabled, ("cpu", "cuda")))
 
 
 def copy_model(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> nn.Module:

@@ -5,9 +5,12 @@ from typing import Any, Self
 
 from torch import nn
 
-from flwr_split.cut.forms import describe_example, name_arguments
-from flwr_split.cut.program import Program, Variant
+from flwr_split.cut.forms import name_arguments
+from flwr_split.cut.planning import plan_cut
+from flwr_split.cut.program import BodyCode, Program
+from flwr_split.cut.recorded import RecordedProgram, Variant
 from flwr_split.cut.stage import Values
+from flwr_split.errors import CutError
 
 
 class Crossing(tuple[Any, ...]):
@@ -70,12 +73,17 @@ class Split:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Return what the uncut model returns."""
-        result = self.body(self.head(*args, **kwargs))
-        return result if self.tail is None else self.tail(result)
+        arguments = name_arguments(args, kwargs)
+        return self._program.run(self._modules, self._modules[""].forward, arguments, self._cross)
+
+    def _cross(self, code: BodyCode, values: list[Any]) -> list[Any]:
+        return code.run_body(self._modules, values)
 
     def _head(self, *args: Any, **kwargs: Any) -> Crossing:
+        if not isinstance(self._program, RecordedProgram):
+            raise CutError("This model's forward pass runs in one piece: call the Split itself.")
         arguments = name_arguments(args, kwargs)
-        variant = self._program.variant(self._program.form_of(self._modules, arguments))
+        variant = self._program.variant_for(self._modules, arguments)
         values, kept = variant.run_head(self._modules, arguments)
         return Crossing.of(values, variant, kept)
 
@@ -101,14 +109,14 @@ def split(
     tail : str, optional
         The first submodule of the tail.
     example : tensor, tuple of arguments or dict of keywords, optional
-        A sample batch, for a model whose Python code depends on shapes.
+        A sample batch, for a model whose Python code depends on shapes or values.
 
     Raises
     ------
     CutError
         If the cut cannot work. The message gives the reason and the cuts that would.
     """
-    return Split(model, Program(model, cut, tail, describe_example(example)))
+    return Split(model, plan_cut(model, cut, tail, example))
 
 
 def _adopt(holder: nn.Module, source: nn.Module, keys: set[str]) -> None:

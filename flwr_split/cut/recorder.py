@@ -23,7 +23,16 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from flwr_split.cut.graph import Attribute, Call, Graph, Node, has_hooks, writes_first_argument
+from flwr_split.cut.calls import Call
+from flwr_split.cut.graph import (
+    BORROWS,
+    Attribute,
+    Graph,
+    Node,
+    function_name,
+    has_hooks,
+    writes_first_argument,
+)
 from flwr_split.cut.inspection import GENERATORS, attributes, freeze, is_layer, reads_device_type
 from flwr_split.cut.symbol import META, NEEDS_VALUE, Symbol, UnfollowableError, method
 from flwr_split.errors import in_users_code, one_line, place_in_users_code
@@ -34,12 +43,6 @@ _TO_PYTHON = frozenset({"bool", "int", "float", "index", "contains", "array", "n
 _ABOUT_THE_RUN = frozenset(
     {"set", "is_cuda", "is_cpu", "requires_grad", "register_hook", "retain_grad", "backward"}
 )
-_BORROWS = {
-    "view_as": ("view", "shape"),
-    "reshape_as": ("reshape", "shape"),
-    "expand_as": ("expand", "shape"),
-    "type_as": ("to", "dtype"),
-}
 _UNREPEATABLE = {
     vars(torch.autograd.Function)["apply"].__func__.__code__: "calls an autograd Function",
     torch.autocast.__enter__.__code__: "switches autocast",
@@ -53,7 +56,7 @@ _PLUMBING = ("flwr_split.cut.", "flwr_split.nested", "torch.overrides", "torch.n
 
 
 def record(
-    model: nn.Module, arguments: dict[str, Any], places: dict[int, Attribute], keep: set[str]
+    model: nn.Module, arguments: dict[str, Any], places: dict[int, Attribute], keep: frozenset[str]
 ) -> Graph:
     """Record one call of `model`, which is a throwaway copy on the meta device.
 
@@ -73,7 +76,7 @@ class Unknown:
 class Recorder(TorchFunctionMode):
     """Builds a `Graph` from the torch calls and submodule calls of one thread."""
 
-    def __init__(self, places: dict[int, Attribute], keep: set[str]) -> None:
+    def __init__(self, places: dict[int, Attribute], keep: frozenset[str]) -> None:
         super().__init__()
         self._graph = Graph()
         self._keep = keep
@@ -115,8 +118,7 @@ class Recorder(TorchFunctionMode):
     ) -> Any:
         if self._paused:
             return func(*args, **(kwargs or {}))
-        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
-        name = name.strip("_") if name.startswith("__") else name
+        name = function_name(func)
         if func.__name__ == f"__{name}__" and name in _TO_PYTHON and args[0].is_meta:
             self.give_up(NEEDS_VALUE)
         if name in _ABOUT_THE_RUN:
@@ -125,8 +127,8 @@ class Recorder(TorchFunctionMode):
 
     def call(self, name: str, func: Any, args: tuple[Any, ...], kwargs: Any = None) -> Any:
         """Record a function call and return what stands for its result."""
-        if name in _BORROWS and len(args) == 2:  # Needs the other tensor's form, not its values.
-            name, borrowed = _BORROWS[name]
+        if name in BORROWS and len(args) == 2:  # Needs the other tensor's form, not its values.
+            name, borrowed = BORROWS[name]
             func, args = method(name), (args[0], getattr(args[1], borrowed))
         return self._emit("call", name, func, func, args, kwargs or {})
 

@@ -165,7 +165,7 @@ class _Round:
             self._host = Host(setup.program, setup.optimizer, threads, training, self._changed)
         program = setup.program
         self._ticket: dict[str, Any] = {
-            "plan": {"cut": program.cut, "tail": program.tail, "example": program.example},
+            "plan": program.plan,
             "digest": program.digest,
             "keys": program.keys,
             "settings": program.settings(),

@@ -12,7 +12,7 @@ from flwr_split.cut import Program
 from flwr_split.errors import LinkError, one_line
 from flwr_split.hardware import device_for, using_threads
 from flwr_split.link import Frame, Message, decode, encode
-from flwr_split.server.joining import Joiner, stands_alone
+from flwr_split.server.joining import Joiner, joiner_for, stands_alone
 from flwr_split.server.lanes import LaneState, Turn
 
 
@@ -35,7 +35,7 @@ class Host:
             return HostedTurn(self, turn, seed)
         if lane not in self._steps:
             session = Session(self.body_for(lane), seed, self.factory)
-            self._steps[lane] = _Step(Joiner(self.program, session))
+            self._steps[lane] = _Step(joiner_for(session))
         return _TurnInStep(self, turn, self._steps[lane])
 
     def body_for(self, lane: LaneState) -> Body:

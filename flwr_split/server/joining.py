@@ -1,14 +1,16 @@
 """Joins the requests of sites that train in step into one, and parts the reply again."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from flwr_split.body import Session
-from flwr_split.cut import Form, Program
+from flwr_split.cut import Form
 from flwr_split.cut.graph import Node
+from flwr_split.cut.recorded import RecordedProgram
 from flwr_split.errors import SplitError
 from flwr_split.link import Message
 from flwr_split.nested import find, replace
@@ -20,12 +22,18 @@ _OUT_OF_STEP = (
 )
 
 
-class Joiner:
+def joiner_for(session: Session) -> "Joiner":
+    """Return what answers the sites of a lane, as the way in which the model is cut allows."""
+    return (_Concatenating if isinstance(session.body.program, RecordedProgram) else _OneByOne)(
+        session
+    )
+
+
+class Joiner(ABC):
     """Runs one session for all the sites. A site is any hashable that stands for it."""
 
-    def __init__(self, program: Program, session: Session) -> None:
+    def __init__(self, session: Session) -> None:
         self.session = session
-        self._program = program
         self._forms: dict[Any, Form] = {}
         self._sizes: dict[Any, int] = {}  # Of the latest forward call with gradients.
         self._calls: dict[int, dict[Any, int]] = {}
@@ -40,15 +48,35 @@ class Joiner:
             if update[0] == "release":
                 self._calls.pop(update[1], None)
         if first["op"] == "forward":
-            replies = self._forward(first, staying)
+            self._forms |= {site: r["form"] for site, r in staying.items() if "form" in r}
+            sizes = {site: request["samples"] for site, request in staying.items()}
+            self._sizes = sizes if "call" in first else self._sizes
+            replies = self._forward(first, staying, sizes)
+            for site, reply in replies.items():
+                reply["share"] = sizes[site] / sum(sizes.values())
+                if "tracked" in reply and "gradients" not in reply:
+                    self._calls[first["call"]] = sizes
         elif first["op"] == "backward":
-            replies = self._backward(first, staying)
+            sizes = (
+                self._calls[first["call"]] if first.get("keep") else self._calls.pop(first["call"])
+            )
+            replies = self._backward(first, staying, sizes)
         elif first["op"] == "norms":
             replies = dict.fromkeys(staying, self._ask(first))
         else:
             self._ask(first | {"op": "flush"})
             replies = dict.fromkeys(staying, self._gather(first["op"], staying))
         return {site: replies.get(site, {}) for site in requests}
+
+    @abstractmethod
+    def _forward(
+        self, first: Message, requests: dict[Any, Message], by_site: dict[Any, int]
+    ) -> dict[Any, Message]: ...
+
+    @abstractmethod
+    def _backward(
+        self, first: Message, requests: dict[Any, Message], by_site: dict[Any, int]
+    ) -> dict[Any, Message]: ...
 
     def _ask(self, request: Message) -> Message:
         reply = self.session.answer(request)
@@ -70,28 +98,71 @@ class Joiner:
             means.append(torch.stack(parts).sum(0) if parts else None)
         return {"weights": means}
 
-    def _forward(self, first: Message, requests: dict[Any, Message]) -> dict[Any, Message]:
-        self._forms |= {
-            site: request["form"] for site, request in requests.items() if "form" in request
-        }
-        by_site = {site: request["samples"] for site, request in requests.items()}
-        self._sizes = by_site if "call" in first else self._sizes
+
+class _OneByOne(Joiner):
+    """Runs each site's batch by itself, and adds up the gradients. Their lengths may differ."""
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self._places: dict[Any, int] = {}
+
+    def _forward(
+        self, first: Message, requests: dict[Any, Message], by_site: dict[Any, int]
+    ) -> dict[Any, Message]:
+        self._ask(first | {"op": "flush"})
+        return {s: self._ask_for(s, r | {"form": self._forms[s]}) for s, r in requests.items()}
+
+    def _backward(
+        self, first: Message, requests: dict[Any, Message], by_site: dict[Any, int]
+    ) -> dict[Any, Message]:
+        self._ask(first | {"op": "flush"})
+        replies = {}
+        for site, request in requests.items():
+            share = by_site[site] / sum(by_site.values())
+            reply = self._ask_for(
+                site, request | {"gradients": _scaled(request["gradients"], share)}
+            )
+            replies[site] = reply | {"gradients": _scaled(reply["gradients"], 1 / share)}
+        return replies
+
+    def _ask_for(self, site: Any, request: Message) -> Message:
+        place = self._places.setdefault(site, len(self._places))
+        own = {"call": (request["call"], place)} if "call" in request else {}
+        return self._ask(request | own | {"updates": []})
+
+    def _ask(self, request: Message) -> Message:
+        updates = []
+        for update in request.get("updates", ()):
+            of_a_call = update[0] in ("accumulate", "release")
+            updates += (
+                [[update[0], (update[1], p)] for p in self._places.values()]
+                if of_a_call
+                else [update]
+            )
+        return super()._ask(request | {"updates": updates})
+
+
+class _Concatenating(Joiner):
+    """Runs the sites' batches as one, so that batch statistics are those of all sites."""
+
+    def _forward(
+        self, first: Message, requests: dict[Any, Message], by_site: dict[Any, int]
+    ) -> dict[Any, Message]:
+        program = cast(RecordedProgram, self.session.body.program)
         sizes = list(by_site.values())
         form = _same([_resized(self._forms[s], n, sum(sizes)) for s, n in by_site.items()])
-        division = self._program.variant(form).division
+        division = program.variant(form).division
         columns = zip(division.up, *(r["activations"] for r in requests.values()), strict=True)
         joined = first | {"form": form}
         joined["activations"] = [_join(node, values, sizes) for node, *values in columns]
-        if self._program.example:  # Each site's digest is for its own batch size.
+        if program.example:  # Each site's digest is for its own batch size.
             joined.pop("digest", None)
         if "labels" in first:
             joined["labels"] = torch.cat([request["labels"] for request in requests.values()])
         reply = self._ask(joined)
-        if "tracked" in reply and "gradients" not in reply:
-            self._calls[first["call"]] = self._sizes
         replies = {}
         for place, site in enumerate(requests):
-            own = replies[site] = reply | {"share": sizes[place] / sum(sizes)}
+            own = replies[site] = dict(reply)
             if "loss" not in first:
                 results = zip(division.down, reply["activations"], strict=True)
                 own["activations"] = [_part(node, value, sizes, place) for node, value in results]
@@ -99,9 +170,9 @@ class Joiner:
                 own["gradients"] = _own_gradients(reply["gradients"], sizes, place)
         return replies
 
-    def _backward(self, first: Message, requests: dict[Any, Message]) -> dict[Any, Message]:
-        call = first["call"]
-        by_site = self._calls[call] if first.get("keep") else self._calls.pop(call)
+    def _backward(
+        self, first: Message, requests: dict[Any, Message], by_site: dict[Any, int]
+    ) -> dict[Any, Message]:
         sizes, gradients = list(by_site.values()), []
         for index, model in enumerate(first["gradients"]):
             # A site that has dropped out since the forward pass adds nothing.
@@ -202,5 +273,9 @@ def _rows(tensor: Tensor, sizes: list[int], place: int) -> Tensor:
 
 def _own_gradients(gradients: list[Any], sizes: list[int], place: int) -> list[Any]:
     """Return a site's rows, scaled back from the joint loss to its own."""
-    scale = sum(sizes) / sizes[place]
-    return replace(gradients, Tensor, lambda tensor: _rows(tensor, sizes, place) * scale)
+    rows = replace(gradients, Tensor, lambda tensor: _rows(tensor, sizes, place))
+    return _scaled(rows, sum(sizes) / sizes[place])
+
+
+def _scaled(gradients: list[Any], factor: float) -> list[Any]:
+    return replace(gradients, Tensor, lambda tensor: tensor * factor)

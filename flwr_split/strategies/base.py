@@ -16,7 +16,7 @@ from flwr.serverapp.strategy import FedAvg, Result, Strategy
 from torch import nn
 
 from flwr_split.body import OptimizerFactory, name_factory
-from flwr_split.cut import Program, describe_example
+from flwr_split.cut import plan_cut
 from flwr_split.errors import ConfigError, SplitError, make_folder
 from flwr_split.hardware import cores
 from flwr_split.link.network import DEFAULT_ADDRESS, check_addresses
@@ -38,7 +38,7 @@ class SplitStrategy(FedAvg):
     tail : str, optional
         The first submodule of the tail, which stays on the client (a U-shape).
     example : tensor, tuple of arguments or dict of keywords, optional
-        A sample batch, for a model whose Python code depends on shapes.
+        A sample batch, for a model whose Python code depends on shapes or values.
     optimizer : callable, optional
         Makes the body's optimizer from its parameters. By default the body follows the
         optimizer in the client's loop.
@@ -131,7 +131,7 @@ class SplitStrategy(FedAvg):
         self.site_models: dict[int, str] = {}
         self.seed = seed
         self.latest: dict[str, Outcome] = {}
-        self._program = Program(model, cut, tail, describe_example(example))
+        self._program = plan_cut(model, cut, tail, example)
         self._aggregator = Aggregator(aggregator)
         keys = (self.arrayrecord_key, self.weighted_by_key)
         self._setup = Setup(
