@@ -1,5 +1,6 @@
 """The few things that Flower's public API does not offer. Nothing else uses its private names."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -36,6 +37,15 @@ def outside_a_runtime(run_id: int) -> Iterator[Run]:
 def set_message_id(message: Message, message_id: str) -> None:
     """Give a message the id that its reply will quote."""
     vars(message.metadata)["_message_id"] = message_id
+
+
+def flowers_mods_in(call_next: Any) -> Iterator[str]:
+    """Yield the names of Flower's own mods among those that a mod's `call_next` will run."""
+    while inspect.isfunction(call_next) and call_next.__module__.startswith("flwr."):
+        held = inspect.getclosurevars(call_next).nonlocals
+        mod, call_next = held.get("_mod"), held.get("_ffn")
+        kinds = [mod] if inspect.isfunction(mod) else type(mod).__mro__
+        yield from (kind.__name__ for kind in kinds if kind.__module__.startswith("flwr."))
 
 
 class AwaitedArrays(ArrayRecord):

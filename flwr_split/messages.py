@@ -75,6 +75,8 @@ class Ticket(Note):
     run: str  # Names what a site keeps between turns.
     heads: str  # "sent", "private" or "frozen".
     returns: list[str]  # The keys that go back to the server.
+    digests: dict[str, str]  # Of the frozen weights of head and tail, and of the constants.
+    frozen: dict[str, Any]  # For a local body: those tensors, and the body's frozen weights.
     selection: dict[str, Any] | None
     local_loss: bool
     invitation: dict[str, str] | None
@@ -86,6 +88,7 @@ class Receipt(Note):
 
     weight: float
     scored: int
+    fetched: list[str]  # The frozen tensors that the site lacked.
     up: dict[str, int]
     down: dict[str, int]
 

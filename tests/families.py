@@ -35,6 +35,19 @@ class Family:
         return batch[:-1] if isinstance(batch, tuple) else batch
 
 
+def loop_of(family):
+    def loop(model, _):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+        model.train()
+        for batch in family.batches():
+            optimizer.zero_grad()
+            family.loss(model, batch).backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+
+    return loop
+
+
 def text(size, length):
     lengths = torch.randint(2, length + 1, (size,)) if size != 2 else torch.full((size,), length)
     mask = (torch.arange(length) < lengths[:, None]).long()
@@ -82,7 +95,7 @@ def gpt2():
 
 
 def llama(**options):
-    return hf.LlamaForCausalLM(hf.LlamaConfig(num_key_value_heads=1, **SPECIAL, **SMALL | options))
+    return hf.LlamaForCausalLM(hf.LlamaConfig(num_key_value_heads=1, **SPECIAL | SMALL | options))
 
 
 def lora(**options):

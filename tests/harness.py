@@ -25,6 +25,11 @@ def initial_state(make=make_net):
         return make().state_dict()
 
 
+def record_of(state):
+    """Flower's records have no bfloat16."""
+    return ArrayRecord({k: t.float() if t.dtype == torch.bfloat16 else t for k, t in state.items()})
+
+
 def batches(partition, size):
     generator = torch.Generator().manual_seed(partition)
     images = torch.randn(size, 3, 8, 8, generator=generator, dtype=torch.float64)
@@ -69,7 +74,7 @@ def client_app(sizes=SIZES, loop=sgd_loop, make=make_net, split=True, mods=(), o
         model, data, size = load(msg, context)
         size = loop(model, data) or size
         metrics = MetricRecord({"num-examples": size, "size": size})
-        content = RecordDict({"arrays": ArrayRecord(model.state_dict()), "metrics": metrics})
+        content = RecordDict({"arrays": record_of(model.state_dict()), "metrics": metrics})
         return Message(content, reply_to=msg)
 
     @app.evaluate()
@@ -82,13 +87,15 @@ def client_app(sizes=SIZES, loop=sgd_loop, make=make_net, split=True, mods=(), o
     return app
 
 
-def run(strategy, sizes=SIZES, rounds=2, make=make_net, workers=None, start=None, **client):
+def run(
+    strategy, sizes=SIZES, rounds=2, make=make_net, workers=None, start=None, state=None, **client
+):
     """Return the strategy's Result."""
     server, results = ServerApp(), []
 
     @server.main()
     def main(grid, context):
-        arrays = ArrayRecord(initial_state(make))
+        arrays = record_of(state or initial_state(make))
         results.append(strategy.start(grid, arrays, rounds, **(start or {})))
 
     simulate(server, client_app(sizes, make=make, **client), len(sizes), workers=workers)

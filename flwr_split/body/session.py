@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from flwr_split.body.optimizers import OptimizerFactory, mirror
 from flwr_split.cut import BodyCode, Program
+from flwr_split.cut.frozen import Seal
 from flwr_split.cut.inspection import attributes, device_of, freeze
 from flwr_split.errors import SplitError, one_line
 from flwr_split.link import Message
@@ -43,6 +44,7 @@ class Body:
         self._model = program.build_body(state, device or torch.device("cpu"))
         self.modules = dict(self._model.named_modules())
         self.weights = [self._model.get_parameter(name) for name in program.body_weights]
+        self._seal = Seal({key: state[key] for key in program.frozen if key in state})
         self._attributes: dict[str, dict[str, Any]] = {}
         self._setting: tuple[list[int], list[int]] | None = None
 
@@ -72,9 +74,11 @@ class Body:
         return changed
 
     def state(self) -> dict[str, Tensor]:
-        """Return the body's entries of the model's `state_dict`."""
+        """Return the entries that training changes, in dtypes that NumPy has."""
         state = self._model.state_dict()
-        return {key: state[key] for key in self.program.body_keys}
+        self._seal.check(state)
+        trained = {key: state[key] for key in self.program.travelling(self.program.body_keys)}
+        return {key: t.float() if t.dtype == torch.bfloat16 else t for key, t in trained.items()}
 
 
 class Session:
@@ -238,6 +242,8 @@ class Session:
                 raise SplitError("the client sent an update of an unknown kind")
 
     def _step(self, number: int) -> None:
+        if not self.body.weights:
+            return
         if self._factory and number not in self._optimizers:
             self._optimizers[number] = self._factory(self.body.weights)
         seen = set()

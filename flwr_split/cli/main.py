@@ -4,11 +4,12 @@ import argparse
 import sys
 from pathlib import Path
 
-from flwr_split.cli import run
+from flwr_split.cli import cuts, run
 from flwr_split.errors import SplitError
 
 _COMMANDS = {
     "run": run,
+    "cuts": cuts,
 }
 
 

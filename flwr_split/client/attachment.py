@@ -13,7 +13,8 @@ from flwr_split.client.guard import Guard
 from flwr_split.client.remote import RemoteBody
 from flwr_split.client.standins import StandIn
 from flwr_split.cut import BodyCode, Program
-from flwr_split.cut.forms import name_arguments
+from flwr_split.cut.forms import call_with, name_arguments
+from flwr_split.cut.frozen import Seal, thawed
 from flwr_split.cut.inspection import device_of
 from flwr_split.cut.program import Cross
 from flwr_split.errors import SplitError
@@ -64,18 +65,22 @@ class Attachment:
         self._still = self._freeze_head() if ticket.heads == "frozen" else []
         self._modules = dict(model.named_modules())
         self._originals = self._install_stand_ins()
+        self._frozen = {key: model.get_parameter(key) for key in program.frozen}
+        self._seal = Seal({k: w for k, w in self._frozen.items() if not isinstance(w, StandIn)})
         self._guard = Guard(self._modules, program)
         weights = {key: model.get_parameter(key) for key in program.body_weights}
         self.body = RemoteBody(link, weights, self._guard.hide)
         replaced = [tensor for _, _, tensor in self._originals]
         self._follower = Follower(model, self.body, replaced, ticket.own_optimizer)
-        self._own_forward = vars(model).get("forward")
-        self._forward = model.forward
-        # Libraries read the signature to know what they may pass.
-        vars(model)["forward"] = functools.update_wrapper(
-            _Forward(self._run), model.forward, updated=()
-        )
-        self._hooks = [model.register_state_dict_post_hook(_without_stand_ins)]
+        entrances = [self._modules[path] for path in program.entrances]
+        self._own_forwards = {module: vars(module).get("forward") for module in entrances}
+        self._forward, self._in_a_pass = model.forward, False
+        for module in entrances:
+            # Libraries read the signature to know what they may pass.
+            enter = _Forward(functools.partial(self._enter, module.forward))
+            vars(module)["forward"] = functools.update_wrapper(enter, module.forward, updated=())
+        absent = {key for key in program.keys if program.tied.get(key, key) in self._frozen}
+        self._hooks = [model.register_state_dict_post_hook(functools.partial(_without, absent))]
         if program.body_keys:
             self._hooks.append(model.register_load_state_dict_pre_hook(_refuse_loading))
         self._start()
@@ -101,6 +106,11 @@ class Attachment:
         """Return the samples of all the sites that this one trains in step with, if any."""
         return None
 
+    def check_frozen(self) -> None:
+        """Raise if the loop has trained or changed a weight that the server takes for frozen."""
+        self._check_unthawed()
+        self._seal.check({key: self.model.get_parameter(key) for key in self._frozen})
+
     def undo(self) -> None:
         """Give the model its own `forward` and tensors back."""
         self.body.close()
@@ -109,15 +119,26 @@ class Attachment:
             hook.remove()
         for table, name, tensor in self._originals:
             table[name] = tensor
-        del vars(self.model)["forward"]
-        if self._own_forward:
-            vars(self.model)["forward"] = self._own_forward
+        for module, forward in self._own_forwards.items():
+            del vars(module)["forward"]
+            if forward:
+                vars(module)["forward"] = forward
 
     def _start(self) -> None:
         """Finish setting up; for subclasses."""
 
     def _is_training(self) -> bool:
         return self.model.training and torch.is_grad_enabled()
+
+    def _enter(self, forward: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+        """Start a pass at the model or, as PEFT's `generate` does, at the one that it wraps."""
+        if self._in_a_pass:
+            return call_with(forward, arguments)
+        outermost, self._forward = self._forward, forward
+        try:
+            return self._run(arguments)
+        finally:
+            self._forward = outermost
 
     def _run(self, arguments: dict[str, Any], **extra: Any) -> Any:
         """Run head, body and tail. `extra` goes to the server with the activations."""
@@ -139,10 +160,20 @@ class Attachment:
 
     def _through(self, arguments: dict[str, Any], cross: Cross) -> Any:
         self._guard.check()
+        if self._is_training():
+            self._check_unthawed()
         for module in self._still:
             module.training = False
-        with holding(None):
-            return self.program.run(self._modules, self._forward, arguments, cross, self.stream)
+        self._in_a_pass = True
+        try:
+            with holding(None):
+                return self.program.run(self._modules, self._forward, arguments, cross, self.stream)
+        finally:
+            self._in_a_pass = False
+
+    def _check_unthawed(self) -> None:
+        if key := next((key for key, weight in self._frozen.items() if weight.requires_grad), None):
+            raise thawed(key, "requires a gradient")
 
     def _freeze_head(self) -> list[nn.Module]:
         """Stop the head's weights from training; return the layers whose statistics would."""
@@ -176,9 +207,12 @@ class Attachment:
         return originals
 
 
-def _without_stand_ins(_: nn.Module, state: dict[str, Any], *__: object) -> None:
-    for key in [key for key, value in state.items() if isinstance(value, StandIn)]:
-        del state[key]
+def _without(
+    frozen: set[str], _: nn.Module, state: dict[str, Any], prefix: str, *__: object
+) -> None:
+    for key in list(state):
+        if isinstance(state[key], StandIn) or key.removeprefix(prefix) in frozen:
+            del state[key]
 
 
 def _refuse_loading(*_: object) -> NoReturn:

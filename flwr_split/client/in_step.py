@@ -29,6 +29,11 @@ class InStepAttachment(Attachment):
             self._hooks += [w.register_hook(self._weigh) for w in weights if w.requires_grad]
         elif self._shared:
             self.body.on_accumulate = self._average_after_backward
+            self._hooks += [  # No gradient may reach a frozen body.
+                weight.register_post_accumulate_grad_hook(lambda _: self._average_after_backward())
+                for weight in self._shared
+                if weight.requires_grad
+            ]
 
     def samples_in_step(self, count: int) -> int | None:
         """Return the number of samples of all sites together."""

@@ -18,6 +18,7 @@ from flwr_split.client.feed import Batches
 from flwr_split.client.site import Site
 from flwr_split.client.turn import LocalTurn, NetworkTurn, Turn
 from flwr_split.errors import SplitError, place_in_users_code
+from flwr_split.flower import flowers_mods_in
 from flwr_split.hardware import using_threads
 from flwr_split.link import Invitation
 from flwr_split.messages import BODY, NOTE, Delivery, Failure, Hello, Ticket
@@ -26,6 +27,10 @@ from flwr_split.selection import Scorer
 
 Model = TypeVar("Model", bound=nn.Module)
 Handler = Callable[[Message, Context], Message]
+
+_PRIVACY_MODS = frozenset(
+    {"LocalDpMod", "adaptiveclipping_mod", "fixedclipping_mod", "secagg_mod", "secaggplus_mod"}
+)
 
 _turn: ContextVar[Turn | None] = ContextVar("turn", default=None)
 
@@ -50,6 +55,7 @@ def split_mod(msg: Message, context: Context, call_next: Handler) -> Message:
     del msg.content[NOTE]  # It holds the token, which the user's code might log.
     try:
         if ticket:
+            _check_mods(call_next, ticket)
             return _take_turn(ticket, msg, context, call_next)
         return _save_model(cast(Delivery, delivery), msg, context)
     except SplitError as error:
@@ -64,14 +70,17 @@ def attach(model: Model, msg: Message) -> Model:
     """Load this turn's weights into a model, and have its body run on the server.
 
     The model is changed in place, until the handler returns. It is called, trained and moved
-    to a device as before; its `state_dict()` holds the head and tail only. On a real SuperNode
-    this waits for the client's turn, so load data first. Under a strategy that does not split,
-    such as FedAvg, it only loads the weights.
+    to a device as before; its `state_dict()` holds what is trained of the head and tail. It may
+    be built on the meta device, so that the body never takes memory. On a real SuperNode this
+    waits for the client's turn, so load data first. Under a strategy that does not split, such
+    as FedAvg, it only loads the weights.
     """
     if turn := _turn.get():
         turn.attach(model)
     elif NOTE in msg.content:
         raise SplitError("attach needs the mod: write ClientApp(mods=[split_mod]).")
+    elif any(weight.is_meta for weight in model.parameters()):
+        raise SplitError("This strategy does not split: build the model outside the meta device.")
     else:
         model.load_state_dict(next(iter(msg.content.array_records.values())).to_torch_state_dict())
     return model
@@ -125,6 +134,15 @@ def current_attachment() -> Attachment:
     return turn.attachment
 
 
+def _check_mods(call_next: Handler, ticket: Ticket) -> None:
+    for name in flowers_mods_in(call_next) if ticket.plan["cut"] else ():
+        if name in _PRIVACY_MODS:
+            raise SplitError(
+                f"{name} would protect only the head and tail, while the server sees every batch's "
+                "activations and trains the body on them: remove it from the mods."
+            )
+
+
 def _save_model(delivery: Delivery, msg: Message, context: Context) -> Message:
     path = Site(context, delivery.run).save_model(delivery, msg.content.array_records[BODY])
     return Message(Delivery(delivery.run, str(path)).write(RecordDict()), reply_to=msg)
@@ -132,7 +150,7 @@ def _save_model(delivery: Delivery, msg: Message, context: Context) -> Message:
 
 def _take_turn(ticket: Ticket, msg: Message, context: Context, call_next: Handler) -> Message:
     # The server knows the seed. So a real site is seeded only if it plays a partition, and
-    # even then not in NumPy, from which Flower's privacy mods draw their noise.
+    # even then not in NumPy, from which privacy mods draw their noise.
     seeded = ticket.simulated or "partition-id" in context.node_config
     stream = Stream(ticket.loop_seed, torch_only=not ticket.simulated) if seeded else HOST
     site = Site(context, ticket.run)

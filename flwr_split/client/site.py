@@ -28,8 +28,12 @@ class Site:
 
     def folder(self, given: str | None) -> Path:
         """Return the folder for the site's model: the one given to a simulation, or its own."""
-        own = Path(str(self._context.node_config.get("state-dir", DEFAULT_STATE_DIR))) / self._run
-        return make_folder(given or own, "state-dir")
+        return make_folder(given, "state-dir") if given else self.in_store(self._run)
+
+    def in_store(self, name: str) -> Path:
+        """Return a folder of the site's store, which outlasts runs."""
+        store = Path(str(self._context.node_config.get("state-dir", DEFAULT_STATE_DIR)))
+        return make_folder(store / name, "state-dir")
 
     def save_model(self, delivery: Delivery, body: ArrayRecord) -> Path:
         """Write the site's private part, with the body if the server released it."""

@@ -26,7 +26,8 @@ class StandIn(Tensor):
 
     def __new__(cls, like: Tensor, **attributes: Any) -> Self:
         """Return a stand-in with the shape, dtype and device of `like`."""
-        self = Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
+        device = torch.device("cpu") if like.is_meta else like.device
+        self = Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=device)
         vars(self).update(attributes)
         return self
 

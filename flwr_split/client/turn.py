@@ -2,15 +2,18 @@
 
 from typing import Any
 
+import torch
 from flwr.app import ArrayRecord, RecordDict
-from torch import nn
+from torch import Tensor, nn
 
 from flwr_split.body import Body, Session, find_factory
 from flwr_split.client.attachment import Attachment, is_attached
 from flwr_split.client.in_step import InStepAttachment
+from flwr_split.client.loading import kept_in, load, load_frozen, refuse_blanks
 from flwr_split.client.local_loss import LocalLossAttachment
 from flwr_split.client.site import Site
-from flwr_split.cut import Program, follow_plan
+from flwr_split.cut import Program, check_model, follow_plan
+from flwr_split.cut.program import layout
 from flwr_split.errors import SplitError
 from flwr_split.flower import AwaitedArrays
 from flwr_split.link import Invitation, Link, LocalLink, Meter, NetworkLink
@@ -28,6 +31,7 @@ class Turn:
         self._site = site
         self._stream = stream
         self._meter = Meter()
+        self._fetched: list[str] = []
 
     def attach(self, model: nn.Module) -> None:
         """Load the head and tail into the model, and put its body behind the link."""
@@ -35,9 +39,22 @@ class Turn:
             raise SplitError("attach was called twice for one message: keep the first model.")
         if is_attached(model):
             raise SplitError("Another client has this model: build a new one in each handler.")
+        check_model(model)
+        self._compare(layout(model.state_dict()), self._ticket.keys)
+        load_frozen(model, self._ticket.digests, self._fetch_frozen)
+        refuse_blanks(model)
         program = follow_plan(model, self._ticket.plan)
-        self._compare(program)
-        model.load_state_dict(self.head.to_torch_state_dict(), strict=False)
+        self._compare(program.settings())
+        if program.digest != self._ticket.digest:
+            raise SplitError(
+                "The client's model has another forward pass than the server's: build both in "
+                "the same way."
+            )
+        if not self.head and program.travelling(program.client_keys):
+            raise SplitError(
+                "This site has lost its private head, perhaps in a restart: start a new run."
+            )
+        load(model, self.head.to_torch_state_dict())
         ticket, memory = self._ticket, dict(self._site.recall("classifier").to_torch_state_dict())
         kind: type[Attachment] = InStepAttachment if ticket.order == "step" else Attachment
         kind = LocalLossAttachment if ticket.local_loss else kind
@@ -65,7 +82,11 @@ class Turn:
         self._hand_in(content, None if head is None else select(head, self._ticket.returns), weight)
         feed = self.attachment.feed if self.attachment else None
         Receipt(
-            weight, feed.scored if feed else 0, dict(self._meter.up), dict(self._meter.down)
+            weight,
+            feed.scored if feed else 0,
+            self._fetched,
+            dict(self._meter.up),
+            dict(self._meter.down),
         ).write(content)
         if head is not None and self._ticket.heads == "private":
             self._site.keep("head", head)
@@ -83,11 +104,7 @@ class Turn:
             return sent
         if not self._ticket.simulated:
             self._site.folder(None)  # Fails now, and not when the run is over.
-        if head := self._site.recall("head") or sent:
-            return head
-        raise SplitError(
-            "This site has lost its private head, perhaps in a restart: start a new run."
-        )
+        return self._site.recall("head") or sent
 
     def _begin(self) -> ArrayRecord:
         raise NotImplementedError
@@ -98,32 +115,33 @@ class Turn:
     def _hand_in(self, content: RecordDict, head: ArrayRecord | None, weight: float) -> None:
         raise NotImplementedError
 
-    def _compare(self, program: Program) -> None:
-        ours, theirs = program.settings(), self._ticket.settings
+    def _fetch_frozen(self, key: str, like: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _compare(self, ours: dict[str, str], keys: list[str] | None = None) -> None:
+        theirs = self._ticket.settings
         # Settings that only one side knows come from different torch versions.
-        names = [*program.keys, *self._ticket.keys, *(name for name in ours if name in theirs)]
-        for name in names:
+        for name in [*ours, *keys] if keys else (name for name in ours if name in theirs):
             if ours.get(name) != theirs.get(name):
                 raise SplitError(
                     f"The client's model differs from the server's: {name} is "
                     f"{ours.get(name, 'missing')} here and {theirs.get(name, 'missing')} there. "
                     "Build both in the same way."
                 )
-        if program.digest != self._ticket.digest:
-            raise SplitError(
-                "The client's model has another forward pass than the server's: build both in "
-                "the same way."
-            )
 
     def _checked_head(self, records: list[Any]) -> ArrayRecord:
         if self._ticket.plan["cut"] and not self.attachment:
             raise SplitError("The ClientApp trained without attach: use attach(Net(), msg).")
-        if len(records) != 1 or set(records[0]) != set(self.head):
+        keys = list(self.head)
+        if self.attachment:
+            self.attachment.check_frozen()
+            keys = self.attachment.program.client_keys
+        if len(records) != 1 or not set(self.head) <= set(records[0]) <= set(keys):
             raise SplitError(
                 "The reply needs exactly one ArrayRecord, made from the attached model's "
                 "state_dict()."
             )
-        return select(records[0], list(self.head))
+        return select(records[0], [key for key in keys if key in records[0]])
 
 
 class LocalTurn(Turn):
@@ -145,10 +163,16 @@ class LocalTurn(Turn):
     def _begin(self) -> ArrayRecord:
         return self._sent
 
+    def _fetch_frozen(self, key: str, like: Tensor) -> Tensor:
+        self._fetched.append(key)
+        tensor: Tensor = self._ticket.frozen[key]
+        return tensor
+
     def _link_for(self, program: Program) -> Link:
         ticket = self._ticket
         factory = find_factory(ticket.factory) if ticket.factory else None
-        body = Body(program, self._body.to_torch_state_dict())
+        frozen = {key: t for key, t in ticket.frozen.items() if key not in ticket.digests}
+        body = Body(program, frozen | self._body.to_torch_state_dict())
         self._session = Session(body, ticket.body_seed or 0, factory)
         return LocalLink(self._session.answer, self._meter)
 
@@ -181,6 +205,20 @@ class NetworkTurn(Turn):
 
     def _link_for(self, program: Program) -> Link:
         return self._link
+
+    def _fetch_frozen(self, key: str, like: Tensor) -> Tensor:
+        def fetch() -> Tensor:
+            self._fetched.append(key)
+            values, start = torch.empty(like.numel(), dtype=like.dtype), 0
+            while start < len(values):
+                piece = self._request({"op": "frozen", "key": key, "start": start})["weights"]
+                values[start : start + len(piece)] = piece
+                start += len(piece)
+            return values.view(like.shape)
+
+        if self._ticket.simulated:
+            return fetch()
+        return kept_in(self._site.in_store("frozen"), self._ticket.digests[key], fetch)
 
     def _hand_in(self, content: RecordDict, head: ArrayRecord | None, weight: float) -> None:
         len(self.head)  # Waits for the turn, if the handler never asked for the head.

@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
 from flwr_split.errors import CutError
@@ -29,7 +30,9 @@ def own_example(model: nn.Module) -> dict[str, Any] | None:
     if getattr(model, "main_input_name", None) != "input_ids":
         return None
     inputs: Any = model.dummy_inputs
-    return {name: tensor[:1] for name, tensor in inputs.items()}
+    mask = torch.ones_like(inputs["input_ids"])
+    mask[:, -1] = 0  # A mask that hides nothing is dropped.
+    return {name: tensor[:1] for name, tensor in (inputs | {"attention_mask": mask}).items()}
 
 
 def is_config(value: object) -> bool:

@@ -1,6 +1,7 @@
 """Chooses how a model is cut: recorded if its code allows, and otherwise relayed."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -26,44 +27,61 @@ def plan_cut(model: nn.Module, cut: str | None, tail: str | None, example: Any =
             )
     if cut is None:
         return RecordedProgram(model, cut, tail)
-    refusals = []
-    for survey in surveys(model, example):
-        try:
-            found = survey.divide(cut, tail)
-        except CutError as error:
-            refusals.append((survey, error))
-        else:
-            if isinstance(survey, Routing):
-                return RelayedProgram(model, cut, tail, survey.as_plan(found))
-            return RecordedProgram(model, cut, tail, survey.example, survey)
-    survey, reason = refusals[-1]
-    advice = alternatives(survey.divide, survey.names, cut, tail)
-    if isinstance(survey, Recording) and survey.obstacles:
-        advice += " With a sample batch as example=, such code can be cut too."
-    raise CutError(f"{title(model, cut, tail)}: {reason}. {advice.strip() or 'No cut works.'}")
+    survey = Survey(model, example)
+    try:
+        way, found = survey.divide(cut, tail)
+    except CutError as reason:
+        advice = survey.advice(cut, tail) or "No cut works."
+        raise CutError(f"{title(model, cut, tail)}: {reason}. {advice}") from None
+    if isinstance(way, Routing):
+        return RelayedProgram(model, cut, tail, way.as_plan(found))
+    return RecordedProgram(model, cut, tail, way.example, way)
 
 
 def follow_plan(model: nn.Module, plan: dict[str, Any]) -> Program:
     """Cut another copy of a model as `Program.plan` says."""
     check_model(model)
-    return RelayedProgram(model, **plan) if "route" in plan else RecordedProgram(model, **plan)
+    plan = dict(plan)
+    frozen = plan.pop("frozen", ())
+    program = (RelayedProgram if "route" in plan else RecordedProgram)(model, **plan)
+    program.freeze(frozen)
+    return program
 
 
-def surveys(model: nn.Module, example: Any) -> Iterator[Any]:
-    """Yield the ways to cut a model, the best first, until one has seen all of its code."""
-    example = hugging_face.own_example(model) if example is None else example
-    arguments = None if example is None else arguments_of(example)
-    # Hugging Face's code branches on the values of masks, so no recording of it would last.
-    if arguments is None or not any(map(hugging_face.is_pretrained, model.modules())):
+class Survey:
+    """The ways to cut a model, the best first. Each is prepared when it is first needed."""
+
+    def __init__(self, model: nn.Module, example: Any) -> None:
+        example = hugging_face.own_example(model) if example is None else example
+        given = None if example is None else arguments_of(example)
         calls = [required_arguments(model)]
-        calls += [describe_arguments(arguments, shapes=False)] if arguments else []
-        yield (recording := Recording(model, calls))
-        if arguments is None or not recording.obstacles:
-            return
-        yield (recording := Recording(model, [describe_arguments(arguments, shapes=True)], True))
-        if not recording.obstacles:
-            return
-    yield Routing(model, arguments)
+        ways: list[Callable[[], Recording | Routing]] = [lambda: Recording(model, calls)]
+        if given is not None:
+            calls.append(describe_arguments(given, shapes=False))
+            ways.append(lambda: Recording(model, [describe_arguments(given, shapes=True)], True))
+            # Hugging Face's code branches on the values of masks, so no recording would last.
+            if any(map(hugging_face.is_pretrained, model.modules())):
+                ways.clear()
+            ways.append(lambda: Routing(model, given))
+        self._ways = list(map(functools.cache, ways))
+        self._latest = self._ways[0]()
+
+    def divide(self, cut: str | None, tail: str | None) -> tuple[Recording | Routing, Any]:
+        """Return the first way that works and its result, or raise the last one's reason."""
+        for way in self._ways:
+            self._latest = way()
+            try:
+                return self._latest, self._latest.divide(cut, tail)
+            except CutError:
+                if way is self._ways[-1] or not self._latest.obstacles:
+                    raise
+        raise AssertionError
+
+    def advice(self, cut: str | None, tail: str | None) -> str:
+        """Return what would work in place of the choice that has just been refused."""
+        way = self._latest
+        hint = " With a sample batch as example=, such code can be cut too." * way.obstacles
+        return (alternatives(way.divide, way.names, cut, tail) + hint).strip()
 
 
 def check_model(model: object) -> None:

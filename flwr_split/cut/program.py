@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from flwr_split.cut import hugging_face
 from flwr_split.cut.graph import Attribute, count_hooks
-from flwr_split.cut.inspection import attributes, copy_model, freeze
+from flwr_split.cut.inspection import attributes, copy_model, first_keys, freeze
 from flwr_split.cut.refusals import title
 from flwr_split.cut.symbol import META
 from flwr_split.errors import CutError
@@ -53,10 +53,12 @@ class Program(ABC):
 
     digest: str
     side_inputs: list[str]
+    body_weights: list[str]
     body_modules: set[str]
     client_modules: set[str]  # Those that run on the client as they are written.
     body_attributes: Collection[Attribute] = ()
     names_read: Collection[str] = ()  # The attributes that recorded code took for constants.
+    entrances: Collection[str] = ("",)  # The modules that a loop may call.
     round_trips = 1
 
     def __init__(self, model: nn.Module, cut: str | None, tail: str | None) -> None:
@@ -67,6 +69,12 @@ class Program(ABC):
         self._skeleton = copy_model(model, self._to_meta)
         self.blank_state = self._skeleton.state_dict(keep_vars=True)
         self.keys = list(self.blank_state)
+        first = first_keys(self._skeleton) if cut else {}
+        # A tied tensor travels under its first key alone.
+        self.tied = {
+            k: first[id(t)] for k, t in self.blank_state.items() if first.get(id(t), k) != k
+        }
+        self.frozen: list[str] = []
 
     @abstractmethod
     def variant(self, form: Form) -> BodyCode:
@@ -83,6 +91,23 @@ class Program(ABC):
     ) -> Any:
         """Run the client's side, and return the model's output. `forward` is the model's own."""
 
+    def freeze(self, keys: Collection[str]) -> None:
+        """Take these weights to stay as they are for a whole run, so that they need not travel."""
+        named = {self.tied.get(key, key) for key in keys}
+        self.frozen = self.plan["frozen"] = [key for key in self.keys if key in named]
+        self.body_weights = [key for key in self.body_weights if key not in named]
+
+    def travelling(self, keys: list[str]) -> list[str]:
+        """Return the keys that are neither frozen nor a tied tensor's second name."""
+        staying = {*self.frozen, *self.tied}
+        return [key for key in keys if key not in staying]
+
+    def constants(self) -> dict[str, Tensor]:
+        """Return the buffers that `state_dict` leaves out."""
+        buffers = self._skeleton.named_buffers()
+        found = {k: self._sources[id(t)].detach() for k, t in buffers if k not in self.blank_state}
+        return {k: t for k, t in found.items() if t.layout == torch.strided and not t.is_meta}
+
     def build_body(self, state: Mapping[str, Tensor], device: torch.device) -> nn.Module:
         """Return a copy of the model in which only the body has weights: those of `state`."""
         given = {id(self.blank_state[key]): state[key] for key in self.body_keys if key in state}
@@ -95,7 +120,10 @@ class Program(ABC):
                 return tensor.detach()
             return self._sources[id(tensor)].detach().to(device, copy=True)
 
-        return copy_model(self._skeleton, fill)
+        body = copy_model(self._skeleton, fill)
+        for key in self.frozen:
+            body.get_parameter(key).requires_grad_(False)
+        return body
 
     def output_width(self, inputs: Any) -> int:
         """Return the last dimension of the model's output, worked out from shapes alone."""
@@ -112,7 +140,7 @@ class Program(ABC):
 
     def settings(self) -> dict[str, str]:
         """Return what two copies of the model must agree on, besides `digest`."""
-        found = {key: f"{list(t.shape)} {t.dtype}" for key, t in self.blank_state.items()}
+        found = layout(self.blank_state)
         for path, module in self._skeleton.named_modules():
             if path in self.body_modules:
                 found[f"the number of hooks on {path}"] = str(count_hooks(module))
@@ -158,6 +186,11 @@ class Program(ABC):
             return nn.Parameter(blank, tensor.requires_grad)
         self._sources[id(blank)] = tensor
         return blank
+
+
+def layout(state: Mapping[str, Tensor]) -> dict[str, str]:
+    """Return the shape and dtype of each entry of a `state_dict`."""
+    return {key: f"{list(tensor.shape)} {tensor.dtype}" for key, tensor in state.items()}
 
 
 def modes_of(modules: Modules) -> list[int]:

@@ -21,6 +21,7 @@ from flwr_split.cut.inspection import (
     first_keys,
     freeze,
     surroundings,
+    tensors_of,
 )
 from flwr_split.cut.outlines import Outline, fill, flatten
 from flwr_split.cut.refusals import leak_of
@@ -37,6 +38,7 @@ class Value:
     size: int  # In bytes.
     has_gradient: bool
     key: str | None = None
+    held: bool = False  # By the model, as a weight or a constant.
     same_as: "Value | None" = None  # Each submodule's results count as new values.
 
 
@@ -95,8 +97,9 @@ class Rehearsal(Exposure):
         self._saved: dict[Any, int] = {}
         self._memories: dict[Any, object] = WeakIdKeyDictionary()  # type: ignore[assignment]
         keys = first_keys(twin)
-        for tensor in twin.state_dict(keep_vars=True).values():
-            self._value(tensor).key = keys[id(tensor)]
+        for _, tensor in tensors_of(twin):
+            value = self._value(tensor)
+            value.key, value.held = keys.get(id(tensor)), True
             self._memories[memory_of(tensor)] = None
         self.root = Visit("", 0, (), Shown(), [])
         self._open = [self.root]

@@ -45,6 +45,11 @@ class RelayedProgram(Program):
         modules = dict(model.named_modules())
         self.body_modules = self._paths_under(self._paths & modules.keys())
         self.client_modules = modules.keys() - self.body_modules
+        inner = (path for path, m in modules.items() if path and hugging_face.is_pretrained(m))
+        self.entrances = [
+            "",
+            *(p for p in inner if all(s.startswith(f"{p}.") for s in self._paths)),
+        ]
         kinds = [type(modules[path]).__name__ for path in sorted(self.body_modules)]
         self.digest = hashlib.sha256(repr(kinds).encode()).hexdigest()[:16]
         self._share_out(route["body_keys"], route["tail_keys"])
@@ -71,7 +76,7 @@ class RelayedProgram(Program):
         }
         for path in self._paths:
             changed[path] = functools.partial(relay.call, path, modules[path].forward)
-        if "" in self._cached:
+        if any(modules[path] is getattr(forward, "__self__", None) for path in self._cached):
             forward = hugging_face.without_cache(forward)
         try:
             with _forwards(modules, changed), holding(stream), exposure:

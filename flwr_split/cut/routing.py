@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from flwr_split.cut.inspection import first_keys
-from flwr_split.cut.refusals import refuse_shared
+from flwr_split.cut.refusals import leak_of, refuse_shared
 from flwr_split.cut.rehearsal import Operation, Rehearsal, Value, Visit
 from flwr_split.errors import CutError
 
@@ -34,6 +34,8 @@ class Trip:
 
 class Routing:
     """Rehearsals of a model in both modes."""
+
+    obstacles = False  # A real pass sees all of the code.
 
     def __init__(self, model: nn.Module, arguments: dict[str, Any]) -> None:
         self._rehearsals = [Rehearsal(model, arguments, training) for training in (True, False)]
@@ -107,6 +109,8 @@ class Route:
     def _moves(self, visit: Visit) -> bool:
         if not self._start <= visit.start < visit.end <= self._end:
             return False
+        if visit.shown.raw and self._owned[visit.path] and not self.trips:
+            raise CutError(leak_of(visit.shown.raw))
         if visit.obstacle and self._owned[visit.path] and not self._hindrance:
             self._hindrance = f" ({visit.path!r} cannot run there whole: {visit.obstacle})"
         pending = any(

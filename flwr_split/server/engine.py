@@ -24,6 +24,7 @@ from flwr_split.link.network import is_loopback
 from flwr_split.messages import BODY, NOTE, Delivery, Receipt, Ticket, select
 from flwr_split.randomness import derive_seed
 from flwr_split.selection import Selection
+from flwr_split.server.frozen import FrozenPart
 from flwr_split.server.hosting import Host
 from flwr_split.server.lanes import Lane, LaneState, Turn
 from flwr_split.server.roster import Client, failure_in
@@ -51,7 +52,7 @@ class Setup:
     def returns(self) -> list[str]:
         """The keys that clients send back."""
         by_heads = {"sent": self.program.client_keys, "frozen": self.program.tail_keys}
-        return by_heads.get(self.heads, [])
+        return self.program.travelling(by_heads.get(self.heads, []))
 
 
 @dataclass
@@ -71,6 +72,7 @@ class Engine:
         self.setup = setup
         self.name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
         self.initial = initial
+        self.frozen = FrozenPart(setup.program, initial)
         self.private_sites: set[Client] = set()  # Those that hold a head of their own.
         self.grid = grid
         self.simulated = is_simulation(grid)
@@ -81,7 +83,7 @@ class Engine:
         """Whether the bodies of these lanes run on the server."""
         if self.setup.program.cut is None:
             return False
-        stuck_here = self.setup.optimizer is not None and self.factory_name is None
+        stuck_here = self.frozen.is_large or bool(self.setup.optimizer and not self.factory_name)
         return not self.simulated or stuck_here or any(lane.order != "turn" for lane in lanes)
 
     def link(self) -> LinkServer:
@@ -93,7 +95,7 @@ class Engine:
     def run(
         self, number: int, lanes: Sequence[Lane], messages: Sequence[Message], timeout: float
     ) -> Outcome:
-        """Run one round. Each message holds the whole model, which is never sent as it is."""
+        """Run one round. Each message holds all that is trained, and is never sent as it is."""
         outcome = _Round(self, number, lanes, messages).run(timeout)
         if self.setup.heads == "private" and outcome.models:
             self.private_sites |= {turn.client for turn in outcome.turns if turn.weight}
@@ -137,16 +139,14 @@ class _Round:
         self._awaited: dict[str, Turn] = {}
         self._invitations: list[Invitation] = []
         by_node = {message.metadata.dst_node_id: message for message in messages}
+        program = setup.program
+        head_keys, body_keys = map(program.travelling, (program.client_keys, program.body_keys))
         for index, lane in enumerate(lane for lane in lanes if lane.clients):
             own = [by_node[client.node_id] for client in lane.clients]
             arrays = own[0].content.array_records[setup.arrays_key]
             # The server knows private heads only as they were at the start.
-            head = select(
-                engine.initial if setup.heads == "private" else arrays, setup.program.client_keys
-            )
-            state = LaneState(
-                lane, index, head, select(arrays, setup.program.body_keys), setup.returns
-            )
+            head = select(engine.initial if setup.heads == "private" else arrays, head_keys)
+            state = LaneState(lane, index, head, select(arrays, body_keys), setup.returns)
             for client, message in zip(lane.clients, own, strict=True):
                 state.queue.append(
                     Turn(client, message, state, has_head=client in engine.private_sites)
@@ -162,8 +162,9 @@ class _Round:
         self._training = training = self._kind.startswith(MessageType.TRAIN)
         self._host = None
         if hosted:
-            self._host = Host(setup.program, setup.optimizer, threads, training, self._changed)
-        program = setup.program
+            self._host = Host(
+                program, engine.frozen, setup.optimizer, threads, training, self._changed
+            )
         self._ticket: dict[str, Any] = {
             "plan": program.plan,
             "digest": program.digest,
@@ -178,6 +179,8 @@ class _Round:
             "run": engine.name,
             "heads": setup.heads,
             "returns": setup.returns,
+            "digests": engine.frozen.digests,
+            "frozen": {} if hosted else engine.frozen.tensors,
             "selection": vars(setup.selection) if training and setup.selection else None,
             "local_loss": training and setup.local_loss,
         }
@@ -267,7 +270,11 @@ class _Round:
             return
         content = reply.content
         receipt = Receipt.read(content)
-        turn.scored = receipt.scored if receipt else 0
+        if receipt:
+            turn.scored = receipt.scored
+            turn.meter.down["weights"] += self._engine.frozen.bytes_fetched(
+                turn.client, receipt.fetched, self._engine.simulated
+            )
         if receipt and not self._host:
             turn.meter.add(Meter(Counter(receipt.up), Counter(receipt.down)))
             head, body = (content.array_records.get(key) for key in (self._setup.arrays_key, BODY))

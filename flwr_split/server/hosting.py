@@ -12,6 +12,7 @@ from flwr_split.cut import Program
 from flwr_split.errors import LinkError, one_line
 from flwr_split.hardware import device_for, using_threads
 from flwr_split.link import Frame, Message, decode, encode
+from flwr_split.server.frozen import FrozenPart
 from flwr_split.server.joining import Joiner, joiner_for, stands_alone
 from flwr_split.server.lanes import LaneState, Turn
 
@@ -21,6 +22,7 @@ class Host:
     """What the turns of one round share. `changed` guards the lanes."""
 
     program: Program
+    frozen: FrozenPart
     factory: OptimizerFactory | None
     threads: int
     training: bool
@@ -42,7 +44,9 @@ class Host:
         """Return a fresh copy of the lane's body, or the one its clients use together."""
         body = self._bodies.get(lane)
         if body is None:
-            body = Body(self.program, lane.body.to_torch_state_dict(), device_for(lane.index))
+            device = device_for(lane.index)
+            state = self.frozen.body_on(device) | lane.body.to_torch_state_dict()
+            body = Body(self.program, state, device)
         if lane.order != "turn":
             self._bodies[lane] = body
         return body
@@ -63,6 +67,7 @@ class HostedTurn:
         message = decode(request)
         steps: dict[str, Callable[[Message], Message]] = {
             "arrive": self._arrive,
+            "frozen": self._host.frozen.piece,
             "begin": self._begin,
             "end": self._end,
         }

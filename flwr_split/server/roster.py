@@ -84,7 +84,7 @@ class Roster:
             problem = (
                 f"{missing} of {len(nodes)} nodes did not answer as split learning clients "
                 f"({next(filter(None, reasons), 'no answer')}): the ClientApp needs "
-                "mods=[split_mod] and an @app.train() handler."
+                "mods=[split_mod], with split_mod first, and an @app.train() handler."
             )
             if not self._known:
                 raise SplitError(problem)

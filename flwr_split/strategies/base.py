@@ -16,7 +16,7 @@ from flwr.serverapp.strategy import FedAvg, Result, Strategy
 from torch import nn
 
 from flwr_split.body import OptimizerFactory, name_factory
-from flwr_split.cut import plan_cut
+from flwr_split.cut import Program, plan_cut
 from flwr_split.errors import ConfigError, SplitError, make_folder
 from flwr_split.hardware import cores
 from flwr_split.link.network import DEFAULT_ADDRESS, check_addresses
@@ -32,7 +32,8 @@ class SplitStrategy(FedAvg):
     Parameters
     ----------
     model : nn.Module
-        The whole model. Only its code is used: weights come from `initial_arrays`.
+        The whole model. Weights come from `initial_arrays`; those that are frozen in this model
+        do not travel each round.
     cut : str
         The last submodule of the head.
     tail : str, optional
@@ -132,6 +133,9 @@ class SplitStrategy(FedAvg):
         self.seed = seed
         self.latest: dict[str, Outcome] = {}
         self._program = plan_cut(model, cut, tail, example)
+        if cut:
+            frozen = [key for key, weight in model.named_parameters() if not weight.requires_grad]
+            self._program.freeze(frozen + self._program.head_weights * (self.heads == "frozen"))
         self._aggregator = Aggregator(aggregator)
         keys = (self.arrayrecord_key, self.weighted_by_key)
         self._setup = Setup(
@@ -180,11 +184,8 @@ class SplitStrategy(FedAvg):
 
         All arrays hold the whole model; with private heads, those after the first hold the body.
         """
-        if odd := sorted(set(initial_arrays) ^ set(self._program.keys)):
-            raise ConfigError(
-                f"initial_arrays and the model disagree on the key {odd[0]!r}: pass "
-                "ArrayRecord(model.state_dict())."
-            )
+        program = self._program
+        _check_arrays(initial_arrays, program)
         private = self.heads == "private"
         if private and evaluate_fn:
             raise ConfigError(
@@ -192,7 +193,10 @@ class SplitStrategy(FedAvg):
                 "the ClientApp, and use on_round= for anything else."
             )
 
-        def after_round(number: int, arrays: ArrayRecord) -> MetricRecord | None:
+        keys = program.body_keys if private else program.keys
+
+        def after_round(number: int, trained: ArrayRecord) -> MetricRecord | None:
+            arrays = engine.frozen.added_to(trained, keys)
             if number and self.on_round:
                 self.on_round(number, arrays)
             return evaluate_fn(number, arrays) if evaluate_fn else None
@@ -205,15 +209,18 @@ class SplitStrategy(FedAvg):
                 )
             result = super().start(
                 cast(Grid, _LaneGrid(self, engine, Roster(grid, timeout))),
-                select(initial_arrays, self._program.body_keys) if private else initial_arrays,
+                select(initial_arrays, program.travelling(keys)),
                 num_rounds,
                 timeout,
                 train_config,
                 evaluate_config,
                 after_round if evaluate_fn or self.on_round else None,
             )
+            trained = result.arrays or select(initial_arrays, program.travelling(keys))
+            result.arrays = engine.frozen.added_to(trained, keys)
             if private:
-                body = result.arrays if self.release_body else ArrayRecord()
+                given = [k for k in program.client_keys if program.tied.get(k, k) in program.frozen]
+                body = engine.frozen.added_to(trained, given + keys * self.release_body)
                 self.site_models = engine.deliver(body, folder, timeout)
                 log(logging.INFO, "The sites saved their models: %s", self.site_models)
         return result
@@ -315,6 +322,20 @@ class SplitStrategy(FedAvg):
         metrics["bytes_up"] = outcome.meter.up.total()
         metrics["bytes_down"] = outcome.meter.down.total()
         return metrics
+
+
+def _check_arrays(arrays: ArrayRecord, program: Program) -> None:
+    odd = sorted(set(arrays) ^ set(program.keys)) or [
+        key
+        for key, tensor in program.blank_state.items()
+        if tuple(arrays[key].shape) != tensor.shape
+        or (tensor.is_floating_point() and not arrays[key].dtype.startswith("float"))
+    ]
+    if odd:
+        raise ConfigError(
+            f"initial_arrays and the model disagree on the key {odd[0]!r}: pass "
+            "ArrayRecord(model.state_dict())."
+        )
 
 
 def _rule_name(selection: str | Scorer | None) -> str:
