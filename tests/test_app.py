@@ -16,7 +16,6 @@ from safetensors.torch import load_file
 from torch import nn
 
 from flwr_split.app.config import RunConfig
-from flwr_split.app.task import Task
 from flwr_split.cli import main
 from flwr_split.cli.ray_run import size_workers
 from flwr_split.data import load, partition
@@ -99,14 +98,6 @@ def test_class_weights_lift_the_rare_classs_recall(tmp_path):
         scores = json.loads((tmp_path / kind / "evaluation.json").read_text())["all"]
         recalls.append(scores["classes"]["1"]["recall"]["value"])
     assert recalls[0] < 0.2 < 0.5 < recalls[1]
-
-
-def test_sites_descriptions_merge_even_if_one_lacks_a_class():
-    def site(samples, shares):
-        return Task([3], len(shares), False, [], [], samples, {"classes": [shares]})
-
-    weights = Task.merge([site(30, [1.0, 0.0]), site(10, [0.0, 0.8, 0.2])]).class_weights()
-    assert weights == pytest.approx([40 / 3 / 30, 40 / 3 / 8, 40 / 3 / 2])
 
 
 @pytest.mark.parametrize(

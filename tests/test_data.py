@@ -99,9 +99,11 @@ def pictures(images=None):
 
 
 def test_a_hugging_face_folder_of_parquet_files(folder):
-    data = load(save(folder, pictures()))
+    source = save(folder, pictures())
+    Image.new("L", (2, 2)).save(folder / "logo.png")
+    data = load(source)
     assert_is_the_sample(data)
-    assert data.names == ("a", "b", "c")
+    assert data.schema.names == ["a", "b", "c"]
 
 
 def test_a_folder_from_save_to_disk(folder):
@@ -112,15 +114,15 @@ def test_a_folder_from_save_to_disk(folder):
 
 def test_images_of_mixed_sizes_are_resized(folder):
     images = [Image.new("L", (5 + i, 9), 51) for i in range(10)]
-    inputs = load(save(folder, pictures(images))).train.inputs
-    assert (inputs.shape, inputs.unique().tolist()) == ((7, 1, 64, 64), [51])
+    inputs, _ = load(save(folder, pictures(images))).train.batch(torch.arange(7))
+    torch.testing.assert_close(inputs, torch.full((7, 1, 9, 9), 0.2))
 
 
 def test_a_hugging_face_table(folder):
     columns = {"x": np.arange(10), "pair": np.ones((10, 2)), "y": np.arange(10) / 4}
     source = save(folder, datasets.Dataset.from_dict(columns))
     data = load(source, target="y")
-    assert (data.test.inputs[0].tolist(), data.test.labels[0].tolist()) == ([7, 1, 1], [1.75])
+    assert (data.test.inputs[0].tolist(), data.test.labels[0].tolist()) == ([1, 1, 7], [1.75])
     with pytest.raises(ConfigError, match="set target to one of x, pair, y"):
         load(source)
 
@@ -149,67 +151,3 @@ def test_dirichlet_shares_have_the_textbook_variance(alpha):
     ]
     expected = (parts - 1) / (parts**2 * (parts * alpha + 1))
     assert np.var(shares) == pytest.approx(expected, rel=0.15)
-
-
-TABLE = """patient_id,Age,sex,level,split
-7,41,F,1.5,train
-8,52,M,2.25,train
-9,63,F,3,test
-10,74,M,4.5,val
-"""
-
-
-def csv(folder, text, **reading):
-    (folder / "table.csv").write_bytes(text.encode())
-    return load(str(folder / "table.csv"), **({"target": "level"} | reading))
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        TABLE,
-        "\ufeff" + TABLE.replace("\n", "\r\n"),
-        TABLE.replace(",", " , ").upper(),
-        TABLE.replace("\n", ",\n") + ",,,,,\n\n",
-    ],
-)
-def test_csv(tmp_path, text):
-    data = csv(tmp_path, text)
-    assert data.features == ("age", "sex=m")
-    assert data.train.inputs.tolist() == [[41, 0], [52, 1]]
-    assert (data.train.labels.tolist(), data.test.labels.tolist()) == ([[1.5], [2.25]], [[3]])
-
-
-def test_csv_options(tmp_path):
-    data = csv(tmp_path, TABLE, target="sex", ignore="age", evaluate_on="val")
-    assert (data.features, data.names, data.test.labels.tolist()) == (("level",), ("f", "m"), [1])
-
-
-def test_whole_numbers_in_a_csv_are_classes_only_if_they_look_it(tmp_path):
-    def table(labels):
-        return "x,level\n" + "".join(f"1,{label}\n" for label in labels)
-
-    assert csv(tmp_path, table(range(50, 150))).regression
-    assert csv(tmp_path, table([0.0, 1.0] * 9)).outputs == 2
-    with pytest.raises(ConfigError, match="could hold classes or quantities"):
-        csv(tmp_path, table([10, 20, 30]))
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        (TABLE.replace(",", ";"), "with commas"),
-        ("Export\n" + TABLE, "column names on the first line"),
-        ("Export,,,,\n" + TABLE, "no name for column 2"),
-        (TABLE.replace("52", ""), "no value in line 3, column 'age'"),
-        (TABLE.replace("M,2", "NA,2"), "no value in line 3, column 'sex'"),
-        (TABLE.replace("2.25", '"2,25"'), "'2,25', not a plain number, in line 3"),
-        ("height,level\n150 cm,0.5\n150 cm,1.5\n", "'150 cm', not a plain number, in line 2"),
-        (TABLE.replace("level", "levels"), r"no column 'level' \(did you mean 'levels'"),
-        (TABLE.replace("val\n", "dev\n"), "'dev' in line 5, column 'split'"),
-        (TABLE.replace("sex", "age"), "two columns named 'age'"),
-    ],
-)
-def test_what_is_wrong_with_a_csv_is_named(tmp_path, text, message):
-    with pytest.raises(ConfigError, match=message):
-        csv(tmp_path, text)

@@ -1,5 +1,6 @@
 """The built-in app's run config. docs/configuration.md explains each key."""
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -15,7 +16,10 @@ from pydantic import (
     field_validator,
 )
 
+from flwr_split.data.reading import Reading, fold, listed
 from flwr_split.errors import ConfigError, did_you_mean
+
+PARTITION_ID = "{partition-id}"
 
 Method = Literal[
     "centralized",
@@ -57,7 +61,14 @@ class RunConfig(BaseModel):
     dataset: str = Field(default="digits", min_length=1)
     target: str = ""
     task: Literal["auto", "classification", "regression"] = "auto"
+    classes: str = ""
+    group: str = ""
     ignore: str = ""
+    keep: str = ""
+    categorical: str = ""
+    decimal: Literal["", ".", ","] = ""
+    size: str = ""
+    window: str = ""
     evaluate_on: Literal["test", "val"] = "test"
     partition: str = "iid"
     num_server_rounds: PositiveInt = 10
@@ -83,6 +94,29 @@ class RunConfig(BaseModel):
     def _refuse_booleans(cls, value: object) -> object:
         if isinstance(value, bool):
             raise ValueError("it should not be true or false")
+        return value
+
+    @field_validator("classes")
+    @classmethod
+    def _check_classes(cls, value: str) -> str:
+        names = [fold(name) for name in listed(value)]
+        if value and not 2 <= len(set(names)) == len(names):
+            raise ValueError('it should list different classes, as in "benign,malignant"')
+        return value
+
+    @field_validator("size")
+    @classmethod
+    def _check_size(cls, value: str) -> str:
+        if not re.fullmatch(r"([1-9][0-9]{0,3}(x[1-9][0-9]{0,3}){0,2})?", value):
+            raise ValueError('it should be like "64", "128x96" or "64x64x32"')
+        return value
+
+    @field_validator("window")
+    @classmethod
+    def _check_window(cls, value: str) -> str:
+        ends = re.fullmatch(r"(-?[0-9]{1,9}(?:\.[0-9]+)?):(-?[0-9]{1,9}(?:\.[0-9]+)?)", value)
+        if value and not (ends and float(ends[1]) < float(ends[2])):
+            raise ValueError('it should be a lower and a higher value, as in "-1000:400"')
         return value
 
     @classmethod
@@ -126,7 +160,12 @@ class RunConfig(BaseModel):
     @property
     def reading(self) -> dict[str, str]:
         """The keys that say how to read the data set."""
-        return self.model_dump(include={"target", "task", "ignore", "evaluate_on"})
+        return self.model_dump(include=set(Reading._fields))
+
+    @property
+    def file_for_each_node(self) -> bool:
+        """Whether `dataset` is a pattern that gives each node a data set of its own."""
+        return PARTITION_ID in self.dataset
 
     @property
     def selecting(self) -> dict[str, Any]:

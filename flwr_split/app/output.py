@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from flwr_split.app.config import RunConfig
+from flwr_split.app.saved import recipe
 from flwr_split.app.task import Task
 from flwr_split.errors import ConfigError, make_folder
 
@@ -26,6 +27,7 @@ class RunDirectory:
         self._weights = "model.safetensors" if whole_model else "body.safetensors"
         self._config = config
         self._task = task
+        self._metadata = recipe(config, task)
         self._first_round_ended = 0.0
         self.path = _claim(config)
 
@@ -36,7 +38,9 @@ class RunDirectory:
         if metrics["round"] == 1:
             self._describe_run()
         partial = self.path / f"{self._weights}.partial"
-        save_file({key: tensor.contiguous() for key, tensor in state.items()}, partial)
+        save_file(
+            {key: tensor.contiguous() for key, tensor in state.items()}, partial, self._metadata
+        )
         partial.replace(self.path / self._weights)
         _write_json(self.path / "evaluation.json", evaluation)
         with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:

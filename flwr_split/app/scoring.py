@@ -17,7 +17,6 @@ Report = dict[str, Any]
 """The sample count, and for each score its value with the two ends of its interval."""
 
 COUNT = "num-examples"
-_BATCH_VALUES = 2**18  # Input values in a batch; larger ones leave the cache.
 
 
 @torch.no_grad()
@@ -31,10 +30,7 @@ def evaluate(
     """Score a model that is in eval mode. Intervals are worked out in the last round only."""
     if not len(data):
         return {COUNT: 0}
-    size = max(1, _BATCH_VALUES // data.inputs.shape[1:].numel())
-    outputs = torch.cat(
-        [model(data.batch(rows)[0]) for rows in torch.arange(len(data)).split(size)]
-    )
+    outputs = torch.cat([model(data.batch(rows)[0]) for rows in data.in_order()])
     outputs, labels = outputs.double().cpu(), data.labels.cpu()
     loss = mean_loss(task.loss, outputs, labels.double() if task.regression else labels)
     report: Report = {COUNT: len(data), "loss": [loss.item()] * 3}

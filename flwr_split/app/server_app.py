@@ -8,17 +8,18 @@ from typing import Any, cast
 
 import numpy as np
 import torch
-from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MessageType, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Context, MessageType
 from flwr.serverapp import Grid, ServerApp
 from torch import nn
 
 from flwr_split.app import scoring
-from flwr_split.app.config import RunConfig
+from flwr_split.app.config import PARTITION_ID, RunConfig
 from flwr_split.app.methods import build_strategy
 from flwr_split.app.output import RunDirectory
-from flwr_split.app.task import Task, build_model, model_name
+from flwr_split.app.sites import ask_sites
+from flwr_split.app.task import TASK, Task, build_model, model_name
 from flwr_split.cut import split
-from flwr_split.data import load, partition
+from flwr_split.data import agree, partition, read
 from flwr_split.data.partitions import parse_partition
 from flwr_split.errors import ConfigError, SplitError, one_line
 from flwr_split.flower import is_simulation
@@ -26,7 +27,7 @@ from flwr_split.hardware import device_for
 from flwr_split.link import Meter
 from flwr_split.nn import BuiltIn
 from flwr_split.randomness import Stream
-from flwr_split.server.roster import Client, failure_in, wait_for_nodes
+from flwr_split.server.roster import Client
 
 _ROUND_TIMEOUT = 12 * 3600.0  # As long as Flower keeps a message.
 
@@ -40,36 +41,45 @@ def main(grid: Grid, context: Context) -> None:
     _flower_log.addFilter(_without_traceback)
     config = RunConfig.parse(context.run_config)
     parse_partition(config.partition)
-    sites = None if is_simulation(grid) else _ask_sites(grid, config)
-    with closing(_Run(config, sites)) as run, _quiet_flower():
+    with (
+        closing(_Run(config, ask_sites(grid, config), is_simulation(grid))) as run,
+        _quiet_flower(),
+    ):
         run.start(grid)
 
 
 def rehearse(config: RunConfig, nodes: int) -> None:
     """Raise what a simulation would raise before its first turn, without starting one."""
-    with closing(_Run(config, None)) as run:
+    sites = None
+    if config.file_for_each_node:
+        sources = [config.dataset.replace(PARTITION_ID, str(node)) for node in range(nodes)]
+        records = (read(source, **config.reading, one_of_several=True) for source in sources)
+        sites = agree({site.source: Task.of(site, config, own_data=True) for site in records})
+    with closing(_Run(config, sites, simulated=True)) as run:
         partition(np.zeros(0, int), config.partition, nodes, config.seed)
         sampled = max(1, int(nodes * config.fraction_train))
         run.strategy.lanes(1, [Client(node, node) for node in range(sampled)])
 
 
 class _Run:
-    """Scores and saves each round's model. `sites` is what real SuperNodes said of their data."""
+    """Scores and saves each round's model. `sites` describes the sites' own data, if any."""
 
-    def __init__(self, config: RunConfig, sites: Task | None) -> None:
+    def __init__(self, config: RunConfig, sites: Task | None, simulated: bool) -> None:
         data = None
-        if sites and sites.own_data:
+        if sites:
             task = sites
         else:
-            data = load(config.dataset, **config.reading)
-            task = Task.of(data, config)
+            records = read(config.dataset, **config.reading)
+            task = Task.of(records, config)
+            data = records.encode(task)
+        self._notes = data.notes if data else []
         with Stream(config.seed):
             model = build_model(config, task)
         self._arrays = ArrayRecord(model.state_dict())
         _check_fit(model, config, task)
         self._config = config = _with_defaults(config, model, task)
         self._task = task
-        self.strategy = strategy = build_strategy(config, model, task, simulated=sites is None)
+        self.strategy = strategy = build_strategy(config, model, task, simulated)
         at_sites = data is None or strategy.heads == "private"
         self._test = data.test.to(device_for(0)) if data and not at_sites else None
         self._model = model.to(device_for(0))
@@ -86,7 +96,9 @@ class _Run:
             f"{self._task}",
             flush=True,
         )
-        settings = ConfigRecord({"task": self._task.to_bytes()})
+        for note in self._notes:
+            print(note, flush=True)
+        settings = ConfigRecord({TASK: self._task.model_dump_json()})
         rounds = config.num_server_rounds
         self.strategy.start(grid, self._arrays, rounds, _ROUND_TIMEOUT, settings, settings)
         for site, path in self.strategy.site_models.items():
@@ -150,17 +162,6 @@ def _with_defaults(config: RunConfig, model: nn.Module, task: Task) -> RunConfig
         found["cut"] = config.cut or model.default_cut
         found["tail"] = config.tail or ("out" if config.strategy == "fslearning" else "")
     return config.model_copy(update=found)
-
-
-def _ask_sites(grid: Grid, config: RunConfig) -> Task:
-    nodes = wait_for_nodes(grid, config.min_nodes)
-    questions = [Message(RecordDict(), node, MessageType.QUERY) for node in nodes]
-    tasks = []
-    for reply in grid.send_and_receive(questions):
-        if failure := failure_in(reply):
-            raise ConfigError(f"Node {reply.metadata.src_node_id}: {failure}")
-        tasks.append(Task.read(reply.content))
-    return Task.merge([task for task in tasks if task])
 
 
 def _check_fit(model: nn.Module, config: RunConfig, task: Task) -> None:

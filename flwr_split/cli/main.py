@@ -1,14 +1,18 @@
 """Parses the command line. Each command's module imports heavy libraries only when it runs."""
 
 import argparse
+import io
+import os
 import sys
 from pathlib import Path
 
-from flwr_split.cli import cuts, run
+from flwr_split.cli import check, cuts, predict, run
 from flwr_split.errors import SplitError
 
 _COMMANDS = {
+    "check": check,
     "run": run,
+    "predict": predict,
     "cuts": cuts,
 }
 
@@ -21,11 +25,16 @@ def main(argv: list[str] | None = None) -> int:
         module.add_arguments(commands.add_parser(name, help=module.ABOUT, description=module.ABOUT))
     arguments = parser.parse_args(argv)
     sys.path.append(str(Path.cwd()))  # The user's model may be there.
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Users' text may not fit a console's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status: int = _COMMANDS[arguments.command].execute(arguments)
     except SplitError as error:
         print(f"Error: {error}", file=sys.stderr)
         return 1
+    except BrokenPipeError:  # As with `| head`. Python would fail again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except KeyboardInterrupt:
         print("Stopped.", file=sys.stderr)
         return 130

@@ -14,14 +14,7 @@ ABOUT = "Train in a simulation, and write the model and its metrics to a run dir
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's arguments."""
     parser.add_argument("config", nargs="?", type=Path, metavar="CONFIG.toml", help="a run config")
-    parser.add_argument(
-        "-c",
-        "--run-config",
-        action="append",
-        default=[],
-        metavar="'KEY=VALUE ...'",
-        help="settings that override the file's, such as 'strategy=gsfl groups=2'",
-    )
+    add_settings(parser, "strategy=gsfl groups=2")
     parser.add_argument("--nodes", type=int, default=4, help="the number of clients (default: 4)")
     parser.add_argument(
         "--ray",
@@ -33,11 +26,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_settings(parser: argparse.ArgumentParser, example: str) -> None:
+    """Declare `-c`."""
+    parser.add_argument(
+        "-c",
+        "--run-config",
+        action="append",
+        default=[],
+        metavar="'KEY=VALUE ...'",
+        help=f"settings, such as '{example}', or a TOML file of them; later ones win",
+    )
+
+
 def execute(arguments: argparse.Namespace) -> int:
     """Train, and return the exit status."""
     from flwr_split.app.config import RunConfig
 
-    config = RunConfig.parse(_read(arguments.config) | _overrides(arguments.run_config))
+    config = RunConfig.parse(_read(arguments.config) | overrides(arguments.run_config))
     for name in ("nodes", "workers"):
         if (count := getattr(arguments, name)) is not None and count < 1:
             raise ConfigError(f"--{name} {count} is too few: give 1 or more.")
@@ -65,7 +70,7 @@ def _read(path: Path | None) -> dict[str, Any]:
         raise ConfigError(f'{path} is not UTF-8 TOML ({error}): write key = "text".') from None
 
 
-def _overrides(lines: list[str]) -> dict[str, Any]:
+def overrides(lines: list[str]) -> dict[str, Any]:
     """Parse `key=value` words. Values stay text, for the config to convert."""
     values: dict[str, Any] = {}
     for line in lines:

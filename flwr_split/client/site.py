@@ -2,13 +2,24 @@
 
 from pathlib import Path
 
-from flwr.app import ArrayRecord, Context
+from flwr.app import ArrayRecord, ConfigRecord, Context
 from safetensors.torch import save_file
 
 from flwr_split.errors import make_folder
 from flwr_split.messages import NOTE, Delivery
 
 DEFAULT_STATE_DIR = "~/.flwr-split"
+_METADATA = f"{NOTE}.metadata"
+
+
+def label_saved_models(context: Context, metadata: dict[str, str]) -> None:
+    """Set the metadata of the safetensors file that this site may save when the run is over."""
+    context.state[_METADATA] = ConfigRecord({**metadata})
+
+
+def state_dir(context: Context) -> Path:
+    """Return the folder in which a node keeps things."""
+    return Path(str(context.node_config.get("state-dir", DEFAULT_STATE_DIR)))
 
 
 class Site:
@@ -32,15 +43,18 @@ class Site:
 
     def in_store(self, name: str) -> Path:
         """Return a folder of the site's store, which outlasts runs."""
-        store = Path(str(self._context.node_config.get("state-dir", DEFAULT_STATE_DIR)))
-        return make_folder(store / name, "state-dir")
+        return make_folder(state_dir(self._context) / name, "state-dir")
 
     def save_model(self, delivery: Delivery, body: ArrayRecord) -> Path:
         """Write the site's private part, with the body if the server released it."""
         site = self._context.node_config.get("partition-id", self._context.node_id)
         path = self.folder(delivery.folder) / f"site-{site}.safetensors"
         state = ArrayRecord({**self.recall("head"), **body}).to_torch_state_dict()
-        save_file({key: tensor.contiguous() for key, tensor in state.items()}, path)
+        labels = self._context.state.config_records.get(_METADATA, ConfigRecord())
+        metadata = {key: str(value) for key, value in labels.items()}
+        save_file(
+            {key: tensor.contiguous() for key, tensor in state.items()}, path, metadata or None
+        )
         return path
 
     def _key(self, name: str) -> str:

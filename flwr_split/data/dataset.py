@@ -1,60 +1,38 @@
-"""A data set in memory, and the checks that every reader's arrays go through."""
+"""A data set: first as a reader found it, then as tensors under a schema."""
 
-from collections.abc import Container
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from flwr_split.data.labels import Labels
+from flwr_split.data.schema import Cohort, Schema
+from flwr_split.data.store import Stored
 from flwr_split.errors import ConfigError
 
-MAX_CLASSES = 10_000
 _HELD_OUT = 0.2
-FEW_VALUES = 20
-
-
-class Reading(NamedTuple):
-    """How to read a data set. The fields are the run config's keys of the same names."""
-
-    target: str = ""
-    task: str = "auto"
-    ignore: str = ""
-    evaluate_on: str = "test"
-
-    def choose_held_out(self, source: str, available: Container[str]) -> str | None:
-        """Return "test" or "val", or None if the data has neither."""
-        if self.evaluate_on == "val" and "val" not in available:
-            raise ConfigError(f'{source} has no validation split: remove evaluate-on="val".')
-        return next((name for name in (self.evaluate_on, "val") if name in available), None)
-
-
-class Arrays(NamedTuple):
-    """One split as a reader found it: inputs with channels first, and labels."""
-
-    inputs: NDArray[Any]
-    labels: NDArray[Any]
-    groups: NDArray[Any] | None = None
+_BATCH_VALUES = 2**18  # Input values in a batch for scoring; larger ones leave the cache.
 
 
 @dataclass(frozen=True)
 class Samples:
     """Inputs, as float32 or as uint8 pixels, and labels: class numbers or rows of targets."""
 
-    inputs: Tensor
+    inputs: Tensor | Stored
     labels: Tensor
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    def take(self, indices: Tensor) -> "Samples":
+    def take(self, indices: Tensor | slice) -> "Samples":
         """Return some of the samples."""
         return Samples(self.inputs[indices], self.labels[indices])
 
     def to(self, device: torch.device) -> "Samples":
-        """Return the samples on a device."""
+        """Return the samples, ready to be fed on a device. Files are decoded by now."""
         return Samples(self.inputs.to(device), self.labels.to(device))
 
     def batch(self, indices: Tensor) -> tuple[Tensor, Tensor]:
@@ -65,128 +43,96 @@ class Samples:
             inputs = inputs.float().div_(255)
         return inputs, self.labels.index_select(0, indices)
 
+    def in_order(self) -> tuple[Tensor, ...]:
+        """Return the indices of batches that cover the samples, for scoring."""
+        size = max(1, _BATCH_VALUES // self.inputs.shape[1:].numel())
+        return torch.arange(len(self)).split(size)
+
+
+class Inputs(Protocol):
+    """A table's columns, files or arrays, not yet in the form that a model takes."""
+
+    def describe(self, cohort: Cohort) -> dict[str, Any]:
+        """Return the inputs' part of the schema."""
+
+    def encode(self, schema: Schema, notes: list[str]) -> Tensor | Stored:
+        """Return all inputs in the schema's form, and note what had to be filled in."""
+
 
 @dataclass(frozen=True)
 class Dataset:
-    """Training and held-out samples. `names` are the classes' and `features` the columns'."""
+    """Training and held-out samples. `notes` say what was left out or filled in."""
 
     train: Samples
     test: Samples
-    outputs: int
-    names: tuple[str, ...] = ()
-    features: tuple[str, ...] = ()
+    schema: Schema
+    records: "Records"
+    notes: list[str]
+
+    @property
+    def outputs(self) -> int:
+        """The number of classes or targets."""
+        return self.schema.outputs
 
     @property
     def regression(self) -> bool:
         """Whether the labels are quantities."""
-        return self.train.labels.is_floating_point()
+        return self.schema.regression
 
 
-def assemble(
-    source: str,
-    train: Arrays,
-    test: Arrays | None,
-    task: str,
-    names: tuple[str, ...] = (),
-    features: tuple[str, ...] = (),
-) -> Dataset:
-    """Check a reader's arrays and make a data set; without `test`, hold out a fifth."""
-    splits = {"training": train} | ({"test": test} if test else {})
-    for name, split in splits.items():
-        _check(f"The {name} data in {source}", split, train)
-    train_count = len(train.labels)
-    labels = np.concatenate([_as_rows(split.labels) for split in splits.values()])
-    if labels.dtype.kind in "OUS":
-        found, labels = np.unique(labels.astype(str), return_inverse=True)
-        names, labels = tuple(map(str, found)), labels.reshape(-1, 1)
-    if _is_regression(source, labels, task, names):
-        targets, outputs = torch.from_numpy(labels.astype(np.float32)), labels.shape[1]
-    else:
-        targets = torch.from_numpy(labels[:, 0].astype(np.int64))
-        outputs = max(len(names), int(labels.max(initial=1)) + 1)
-    samples = Samples(_as_tensor(train.inputs), targets[:train_count])
-    if test:
-        held_out = Samples(_as_tensor(test.inputs), targets[train_count:])
-    else:
-        held = torch.from_numpy(_hold_out(train_count, train.groups))
-        samples, held_out = samples.take(~held), samples.take(held)
-    return Dataset(samples, held_out, outputs, names, features)
+@dataclass
+class Records:
+    """What a reader found. If `held_out` does not mark any samples, a fifth is held out."""
 
+    source: str
+    inputs: Inputs
+    labels: Labels
+    held_out: NDArray[np.bool_] | None = None
+    groups: NDArray[Any] | None = None
+    notes: list[str] = field(default_factory=list)
 
-def _check(what: str, split: Arrays, train: Arrays) -> None:
-    inputs, labels, groups = split
-    if groups is not None and groups.size != len(inputs):
-        raise ConfigError(
-            f"{what} has {len(inputs)} inputs but {groups.size} groups: give each one."
-        )
-    if inputs.dtype.kind not in "biuf":
-        raise ConfigError(f"{what} has inputs of type {inputs.dtype}: they must be numbers.")
-    if labels.ndim == 0 or len(inputs) != len(labels):
-        raise ConfigError(
-            f"{what} has {len(inputs)} inputs but labels of shape {labels.shape}: give each input "
-            "one label."
-        )
-    for kind, ours, theirs in (
-        ("inputs", _form(inputs), _form(train.inputs)),
-        ("labels", _as_rows(labels).shape[1:], _as_rows(train.labels).shape[1:]),
-    ):
-        if ours != theirs:
+    def __post_init__(self) -> None:
+        count = len(self.labels.values)
+        groups = np.arange(count) if self.groups is None else self.groups
+        found, self.patients = np.unique(groups, return_inverse=True)
+        held_out = self.held_out
+        if held_out is None or not held_out.any():  # The same in every run.
+            shuffled = np.random.default_rng(0).permutation(len(found))
+            held_out = np.isin(self.patients, shuffled[: round(len(found) * _HELD_OUT)])
+        self.train, self.test = np.flatnonzero(~held_out), np.flatnonzero(held_out)
+        both = self.test[np.isin(self.patients[self.test], self.patients[self.train])]
+        if len(both):
             raise ConfigError(
-                f"{what} has {kind} of {ours}, the training data of {theirs}: make them alike."
+                f"{self.labels.place(both[0])} is held out, but its patient is among the training "
+                "samples too: put each patient on one side, or remove the split."
             )
-    for kind, values in (("input", inputs), ("label", labels)):
-        if values.dtype.kind == "f" and not (finite := _as_rows(np.isfinite(values)).all(1)).all():
-            raise ConfigError(
-                f"{what} has a missing or infinite {kind} in sample {finite.argmin()} (counting "
-                "from 0): fill it in or drop the sample."
-            )
+        self._latest: Dataset | None = None
+
+    def describe(self, private: bool = False, count_classes: bool = False) -> Schema:
+        """Return the schema. A `private` one is fit to leave the site."""
+        cohort = Cohort(self.train, self.patients, private)
+        parts = self.inputs.describe(cohort) | self.labels.describe(cohort, count_classes)
+        return Schema(samples=len(self.train), **parts)
+
+    def inspect(self, schema: Schema) -> list[str]:
+        """Decode every file, so that a damaged one is found before training; return the notes."""
+        notes = list(self.notes)
+        if schema.kind == "table":  # A site's own columns may be too small to tell the server of.
+            schema = self.describe()
+        self.inputs.encode(schema, notes).to(torch.device("cpu"))
+        return notes
+
+    def encode(self, schema: Schema) -> Dataset:
+        """Return the samples in a schema's form: their own, or one that sites agreed on."""
+        data = self._latest
+        if data is None or data.schema != schema:
+            notes = list(self.notes)
+            samples = Samples(self.inputs.encode(schema, notes), self.labels.encode(schema))
+            train, test = (samples.take(_without_copy(rows)) for rows in (self.train, self.test))
+            self._latest = data = Dataset(train, test, schema, self, notes)
+        return data
 
 
-def _form(inputs: NDArray[Any]) -> str:
-    return f"shape {inputs.shape[1:]}{' (uint8 pixels)' * _are_pixels(inputs)}"
-
-
-def _are_pixels(inputs: NDArray[Any]) -> bool:
-    return inputs.dtype == np.uint8 and inputs.ndim > 2
-
-
-def _as_rows(values: NDArray[Any]) -> NDArray[Any]:
-    return values.reshape(len(values), int(np.prod(values.shape[1:])))
-
-
-def _as_tensor(inputs: NDArray[Any]) -> Tensor:
-    dtype = np.uint8 if _are_pixels(inputs) else np.float32
-    return torch.from_numpy(np.require(inputs, dtype, ["C", "W"]))
-
-
-def _is_regression(source: str, labels: NDArray[Any], task: str, names: tuple[str, ...]) -> bool:
-    if task == "regression":
-        if names:
-            raise ConfigError(f'The labels in {source} name classes: remove task="regression".')
-        return True
-    whole = bool((labels == np.round(labels.astype(float))).all())
-    if task == "auto" and labels.dtype.kind == "f":
-        if whole and len(np.unique(labels)) <= FEW_VALUES:
-            raise ConfigError(
-                f"The labels in {source} are a few whole numbers stored as floats, which could be "
-                'classes or quantities: set task="classification" or task="regression".'
-            )
-        return True
-    if labels.shape[1] != 1:
-        raise ConfigError(
-            f"{source} has {labels.shape[1]} labels for each sample: give one class number each, "
-            'or set task="regression".'
-        )
-    if not whole or labels.min(initial=0) < 0 or labels.max(initial=0) >= MAX_CLASSES:
-        raise ConfigError(
-            f"The labels in {source} run from {labels.min()} to {labels.max()}: classes are whole "
-            f'numbers from 0 to {MAX_CLASSES - 1}. For quantities, set task="regression".'
-        )
-    return False
-
-
-def _hold_out(count: int, groups: NDArray[Any] | None) -> NDArray[np.bool_]:
-    """Choose the same fifth in every run, and keep each group on one side."""
-    groups = np.arange(count) if groups is None else groups.reshape(count)
-    shuffled = np.random.default_rng(0).permutation(np.unique(groups))
-    return np.isin(groups, shuffled[: round(len(shuffled) * _HELD_OUT)])
+def _without_copy(rows: NDArray[np.intp]) -> Tensor | slice:
+    adjacent = len(rows) and rows[-1] - rows[0] + 1 == len(rows)
+    return slice(rows[0], rows[-1] + 1) if adjacent else torch.from_numpy(rows)

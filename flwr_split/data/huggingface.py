@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from flwr_split.data.dataset import Arrays, Dataset, Reading, assemble
+from flwr_split.data.arrays import Arrays, array_labels
+from flwr_split.data.dataset import Inputs, Records
+from flwr_split.data.files import Files
+from flwr_split.data.reading import Reading, is_identifier, listed
+from flwr_split.data.scans import File, Images
 from flwr_split.errors import ConfigError, did_you_mean, one_line, require
 
-MIXED_SIZE = (64, 64)
-"""What images are resized to, if they differ in size."""
 
-
-def read_huggingface(source: Path | str, reading: Reading) -> Dataset:
+def read_huggingface(source: Path | str, reading: Reading) -> Records:
     """Read the inputs, which are one image column or else all other columns, and the labels."""
     datasets = require("datasets", "data")
     splits = _open(datasets, source)
@@ -22,23 +23,47 @@ def read_huggingface(source: Path | str, reading: Reading) -> Dataset:
         raise ConfigError(f"{source} has the splits {', '.join(splits)}: name one of them train.")
     splits = {"val" if name == "validation" else name: split for name, split in splits.items()}
     held_out = reading.choose_held_out(str(source), splits)
-    used = [splits[name] for name in ("train", held_out) if name]
-    features = used[0].features
+    table = datasets.concatenate_datasets([splits[name] for name in ("train", held_out) if name])
+    features = table.features
     target = _choose_target(datasets, source, features, reading.target)
-    table = datasets.concatenate_datasets(used)
-    images = [name for name, kind in features.items() if isinstance(kind, datasets.Image)]
+    group = "" if reading.group == "none" else reading.group
+    if group and group not in features:
+        raise ConfigError(f"{source} has no column {group!r}: correct group.")
+    unused = {target, group, *listed(reading.ignore)}
+    unused |= set(filter(is_identifier, features)).difference(listed(reading.keep))
+    inputs = _inputs(table, source, sorted(set(features) - unused), reading)
+    names = getattr(features[target], "names", ())
+    labels = array_labels(str(source), _column(table, source, target), reading, names)
+    marked = np.arange(len(table)) >= len(splits["train"])
+    groups = _column(table, source, group) if group else None
+    return Records(str(source), inputs, labels, marked, groups)
+
+
+def huggingface_inputs(source: Path | str, fields: list[str]) -> tuple[Inputs, list[str]]:
+    """Return the inputs of all splits, and a name for each."""
+    datasets = require("datasets", "data")
+    splits = _open(datasets, source)
+    table = datasets.concatenate_datasets(list(splits.values()))
+    if missing := set(fields).difference(table.features):
+        raise ConfigError(f"{source} has no column {min(missing)!r}: the model needs it.")
+    names = [f"{name}[{row}]" for name, split in splits.items() for row in range(len(split))]
+    return _inputs(table, source, fields or list(table.features), Reading()), names
+
+
+def _inputs(table: Any, source: Path | str, names: list[str], reading: Reading) -> Inputs:
+    picture = require("datasets", "data").Image
+    images = [name for name in names if isinstance(table.features[name], picture)]
     if len(images) > 1:
-        raise ConfigError(f"{source} has several image columns, {images}: keep one of them.")
-    unused = {target, *map(str.strip, reading.ignore.split(","))}
-    if images:
-        inputs = _pixels(table.cast_column(images[0], datasets.Image(decode=False)), images[0])
-    else:
-        inputs = _numbers(table, source, [name for name in features if name not in unused])
-    labels = _column(table, source, target)
-    count = len(used[0])
-    test = Arrays(inputs[count:], labels[count:]) if used[1:] else None
-    names = tuple(getattr(features[target], "names", ()))
-    return assemble(str(source), Arrays(inputs[:count], labels[:count]), test, reading.task, names)
+        raise ConfigError(f"{source} has several image columns, {images}: ignore all but one.")
+    if not images:
+        return Arrays(str(source), _numbers(table, source, names), names)
+    column = table.data.column(images[0])
+
+    def opener(sample: int) -> File:
+        file = column[sample].as_py()
+        return io.BytesIO(file["bytes"]) if file["bytes"] else Path(file["path"])
+
+    return Files(source, [f"image {n}" for n in range(len(column))], Images(), reading, opener)
 
 
 def _open(datasets: Any, source: Path | str) -> Any:
@@ -93,34 +118,3 @@ def _numbers(table: Any, source: Path | str, names: list[str]) -> NDArray[Any]:
     if len(columns) == 1 and columns[names[0]].ndim > 1:
         return columns[names[0]]
     return np.column_stack([column.reshape(len(column), -1) for column in columns.values()])
-
-
-def _pixels(table: Any, name: str) -> NDArray[np.uint8]:
-    pillow, operations = require("PIL.Image", "data"), require("PIL.ImageOps", "data")
-    files = table.data.column(name).to_pylist()
-
-    def each(convert: Any) -> list[Any]:
-        results = []
-        for number, file in enumerate(files):
-            try:
-                with pillow.open(
-                    io.BytesIO(file["bytes"]) if file["bytes"] else file["path"]
-                ) as image:
-                    if image.mode[0] in "IF":
-                        raise ValueError("it has more than 8 bits a channel")
-                    results.append(convert(image))
-            except (OSError, TypeError, ValueError) as error:
-                raise ConfigError(
-                    f"Image {number} ({file and file['path']}) cannot be read: {error}. Convert it "
-                    "or remove it."
-                ) from None
-        return results
-
-    def pixels(image: Any) -> NDArray[np.uint8]:
-        image = operations.exif_transpose(image).convert(mode)
-        return np.atleast_3d(np.asarray(image if image.size == size else image.resize(size)))
-
-    sizes, modes = map(set, zip(*each(lambda image: (image.size, image.mode)), strict=True))
-    size = sizes.pop() if len(sizes) == 1 else MIXED_SIZE
-    mode = "L" if modes <= {"1", "L", "LA"} else "RGB"
-    return np.moveaxis(np.stack(each(pixels)), -1, 1)

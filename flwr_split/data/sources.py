@@ -1,33 +1,37 @@
-"""Finds a data set by name or path, and reads the built-in digits and `.npz` files."""
+"""Finds a data set by name or path, and chooses its reader."""
 
 import functools
 import re
 import threading
-import zipfile
-import zlib
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from flwr_split.data.dataset import Arrays, Dataset, Reading, assemble
+from flwr_split.data.arrays import read_digits, read_npz
+from flwr_split.data.cells import SUFFIXES
+from flwr_split.data.dataset import Dataset, Records
+from flwr_split.data.files import Listing, read_class_folders
 from flwr_split.data.huggingface import read_huggingface
-from flwr_split.data.tables import read_csv
-from flwr_split.errors import ConfigError, one_line, require
+from flwr_split.data.reading import Reading
+from flwr_split.data.schema import some
+from flwr_split.data.tables import read_table
+from flwr_split.errors import ConfigError
 
 _HUB_NAME = re.compile(r"([\w-][\w.-]*/)?[\w-][\w.-]*")
-_FILE_SUFFIXES = (".npz", ".npy", ".csv", ".tsv", ".xlsx", ".parquet", ".pt", ".zip", ".gz")
-_KINDS = ("images", "labels")
+_FILE_SUFFIXES = (*SUFFIXES, ".npz", ".npy", ".pt", ".zip", ".gz", ".nii", ".png", ".jpg", ".xls")
 _lock = threading.Lock()
 
 
-def load(source: str, **reading: str) -> Dataset:
-    """Return "digits", a `.npz` or `.csv` file, or a Hugging Face data set by folder or name.
+def load(source: str, **reading: Any) -> Dataset:
+    """Return "digits", a `.npz` file, a table, a folder or a Hugging Face data set as tensors.
 
-    The keywords are the fields of `Reading`. It is read once for each process, and again
-    if the file has changed.
+    The keywords are the fields of `Reading`.
     """
+    records = read(source, **reading)
+    return records.encode(records.describe())
+
+
+def read(source: str, **reading: Any) -> Records:
+    """Return a data set as it was found. The latest is kept until its file changes."""
     path = locate(source)
     with _lock:
         return _read(source, path, path and path.stat().st_mtime_ns, Reading(**reading))
@@ -41,7 +45,8 @@ def locate(source: str) -> Path | None:
     if path.exists():
         return path
     in_a_folder = "/" in source and path.parent.is_dir()
-    if _HUB_NAME.fullmatch(source) and not in_a_folder and path.suffix not in _FILE_SUFFIXES:
+    is_a_file = path.suffix.lower() in _FILE_SUFFIXES
+    if _HUB_NAME.fullmatch(source) and not in_a_folder and not is_a_file:
         return None
     raise ConfigError(
         f"The dataset {path} does not exist: give the absolute path of a file or a folder, "
@@ -49,63 +54,43 @@ def locate(source: str) -> Path | None:
     )
 
 
-@functools.lru_cache(maxsize=1)
-def _read(source: str, path: Path | None, _: int | None, reading: Reading) -> Dataset:
-    if source == "digits":
-        reading.choose_held_out(source, ())
-        digits = require("sklearn.datasets", "data").load_digits()
-        return assemble(
-            source, Arrays(digits.images[:, None] / 16, digits.target), None, reading.task
-        )
-    if path is None or path.is_dir():
-        return read_huggingface(path or source, reading)
-    if path.suffix.lower() == ".csv":
-        return read_csv(path, reading)
-    if path.suffix.lower() != ".npz":
+def table_in(listing: Listing) -> Path | None:
+    """Return a folder's one table. Parquet files with no images are Hugging Face's to read."""
+    if listing.scans:
+        tables = [name for name in listing.tables if "/" not in name]
+    else:
+        tables = [name for name in listing.tables if not name.lower().endswith(".parquet")]
+    if len(tables) > 1:
         raise ConfigError(
-            f"The dataset {path} cannot be read: give a .npz or .csv file, or the "
-            "folder of a Hugging Face data set."
+            f"{listing.root} has several tables ({some(tables)}): give the path of one. It may "
+            "have a split column."
         )
-    return _read_npz(path, reading)
+    return listing.root / tables[0] if tables else None
 
 
-def _read_npz(path: Path, reading: Reading) -> Dataset:
-    try:
-        with path.open("rb") as handle, np.lib.npyio.NpzFile(handle) as file:
-            keys = file.files
-            held_out = reading.choose_held_out(str(path), [k.removesuffix("_images") for k in keys])
-            wanted = [
-                f"{split}_{kind}" for split in ("train", held_out) if split for kind in _KINDS
-            ]
-            arrays = {key: file[key] for key in (*wanted, "train_groups") if key in keys}
-    except ConfigError:
-        raise
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise ConfigError(
-            f"{path} cannot be read ({one_line(error)}): save plain arrays with numpy.savez."
-        ) from None
-    if missing := [key for key in wanted if key not in arrays]:
-        raise ConfigError(
-            f"{path} has no array {missing[0]!r}, only {', '.join(keys) or 'none'}: name them "
-            "train_images, train_labels, test_images and test_labels."
-        )
-
-    def split(name: str) -> Arrays:
-        inputs = _channels_first(arrays[f"{name}_images"], path)
-        return Arrays(inputs, arrays[f"{name}_labels"], arrays.get(f"{name}_groups"))
-
-    return assemble(str(path), split("train"), split(held_out) if held_out else None, reading.task)
-
-
-def _channels_first(images: NDArray[Any], path: Path) -> NDArray[Any]:
-    """Convert from MedMNIST's layout: colour comes last, and grey has no channel axis."""
-    if images.ndim == 2:
-        return images
-    if images.ndim in (4, 5) and images.shape[-1] <= 4:
-        return np.moveaxis(images, -1, 1)
-    if images.ndim == 3 or (images.ndim == 4 and images.shape[1] > 4):
-        return images[:, None]
-    raise ConfigError(
-        f"{path} has images of shape {images.shape}: save rows as NxF, images as NxHxW and "
-        "volumes as NxDxHxW, with any colour channels last."
+def unknown_format(path: Path) -> ConfigError:
+    """Return the error for a file that no reader takes."""
+    return ConfigError(
+        f"The dataset {path} cannot be read: give a table ({', '.join(SUFFIXES)}), a .npz file, "
+        "or a folder of images, of NIfTI volumes or of a Hugging Face data set."
     )
+
+
+@functools.lru_cache(maxsize=1)
+def _read(source: str, path: Path | None, _: int | None, reading: Reading) -> Records:
+    if path is None:
+        return read_digits(reading) if source == "digits" else read_huggingface(source, reading)
+    if path.is_dir():
+        listing = Listing(path)
+        if listing.is_hugging_face:
+            return read_huggingface(path, reading)
+        if table := table_in(listing):
+            return read_table(table, reading, listing if listing.scans else None)
+        if listing.scans:
+            return read_class_folders(listing, reading)
+        return read_huggingface(path, reading)
+    if path.suffix.lower() in SUFFIXES:
+        return read_table(path, reading)
+    if path.suffix.lower() == ".npz":
+        return read_npz(path, reading)
+    raise unknown_format(path)

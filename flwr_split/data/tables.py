@@ -1,127 +1,215 @@
-"""Reads a plain CSV file: a header line, commas, and decimal points."""
+"""A table's roles: its labels, split and patients, and the columns that are features."""
 
-import re
-import warnings
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
-from flwr_split.data.dataset import FEW_VALUES, Arrays, Dataset, Reading, assemble
-from flwr_split.errors import ConfigError, did_you_mean, one_line, require
+from flwr_split.data.cells import Table, read_cells
+from flwr_split.data.columns import MISSING, Categories, Numbers, categories
+from flwr_split.data.dataset import Records
+from flwr_split.data.files import Listing, named_in
+from flwr_split.data.labels import FEW_VALUES, SET_TASK, Labels
+from flwr_split.data.reading import PATIENT, Reading, is_identifier, key_of, listed, split_of
+from flwr_split.data.schema import Cohort, Column, Schema, some
+from flwr_split.errors import ConfigError
 
 MAX_CATEGORIES = 32
-_IDENTIFIER = re.compile(r"(.*[_ -])?id|unnamed: \d+|index")
-_MISSING = ["", "na", "n/a", "#n/a", "nan", "null"]
-_LIKE_A_NUMBER = r"[^\w<>]*\d[\d.,'\s]*\W*"
-_WITH_A_UNIT = r"^[-+]?\d[\d.,]*\s*([^\W\d].*)$"
+_ENOUGH_TO_TELL = 20  # Rows, for numbers to look like identifiers.
+_NOT_A_NUMBER = "correct the cell, or list the column under categorical or ignore"
 
 
-def read_csv(path: Path, reading: Reading) -> Dataset:
-    """Read rows of features and a target. Names and categories are compared in lower case."""
-    pandas = require("pandas", "data")
-    table = _cells(pandas, path)
-    ignored = [name.strip().casefold() for name in reading.ignore.split(",") if name.strip()]
-    target = reading.target.strip().casefold()
-    for name in (target, *ignored):
-        if name not in table:
-            problem = (
-                f"has no column {name!r}{did_you_mean(name, table)}" if name else "needs a target"
+def read_table(path: Path, reading: Reading, listing: Listing | None = None) -> Records:
+    """Read a table of features, or one that labels the images or volumes which it names."""
+    title = reading.target or "label"
+    table = read_cells(path, [title])
+    target = table.find(title, "set target to the column to predict")
+    ignored = set(map(key_of, listed(reading.ignore)))
+    if not reading.one_of_several:
+        for name in listed(reading.ignore):
+            table.find(name, "correct it under ignore")
+    if not (labelled := _is_filled(table, target)).any():
+        raise ConfigError(f"{path} has no values in the column {title!r}: fill them in.")
+    if not labelled.all():
+        table.notes.append(f"Left out for want of a label: {_rows(table, ~labelled)}.")
+    table, held_out = _split(table.take(labelled), reading, ignored | {target})
+    group = _group(table, reading, target)
+    others = [key for key in table.titles if key not in {target, *ignored}]
+    files = named_in(table, others, listing, reading)
+    inputs = files or _features(table, [k for k in others if k not in ("split", group)], reading)
+    groups = _patients(table, group) if group else np.array(files.names) if files else None
+    labels = _labels(table, target, reading)
+    return Records(str(path), inputs, labels, held_out, groups, table.notes)
+
+
+class Features:
+    """The columns that a model learns from. Each is read as the schema says."""
+
+    def __init__(self, table: Table, reading: Reading) -> None:
+        self._table, self._reading = table, reading
+        self._numbers = Numbers(table, reading.decimal)
+        self._found: dict[str, NDArray[np.float64] | Categories] = {}
+
+    def add(self, key: str) -> None:
+        """Read a column as what it seems to be."""
+        table, reading = self._table, self._reading
+        categorical = key in map(key_of, listed(reading.categorical))
+        vouched_for = categorical or key in map(key_of, listed(reading.keep))
+        if not categorical and self._numbers.are_in(key):
+            self._found[key] = numbers = self._numbers.read(key, _NOT_A_NUMBER)
+            if not vouched_for and _count_records(numbers):
+                raise ConfigError(
+                    f"{table.path} has what look like identifiers in the column "
+                    f"{table.name(key)!r}: list it under ignore or, if it is a feature, under keep."
+                )
+            return
+        self._found[key] = found = categories(table, key)
+        if not vouched_for and len(found.names) > min(MAX_CATEGORIES, max(4, len(table) / 2)):
+            raise ConfigError(
+                f"{table.path} has {len(found.names):,} different texts in the column "
+                f"{table.name(key)!r}, as identifiers, dates and free text do: list it under "
+                "ignore or, if they are categories, under categorical."
             )
-            raise ConfigError(f"{path} {problem}: its columns are {', '.join(table)}.")
-    unused = {target, "split", *ignored}
-    features: dict[str, Any] = {}
-    for name in table:
-        if name not in unused and not _IDENTIFIER.fullmatch(name):
-            features |= _features(_values(pandas, path, table[name]), path)
-    if not features:
-        raise ConfigError(f"{path} has no column to learn from besides {target!r}: add some.")
-    inputs = np.column_stack(list(features.values()))
-    labels = _values(pandas, path, table[target]).to_numpy()
-    if reading.task == "auto" and labels.dtype.kind in "if":
-        reading = reading._replace(task=_task(path, target, labels))
-    train, test = Arrays(inputs, labels), None
-    if "split" in table and "split" not in ignored:
-        rows, held_out = _split(path, table, reading)
-        train = Arrays(inputs[rows], labels[rows])
-        test = Arrays(inputs[held_out], labels[held_out]) if held_out.any() else None
-    else:
-        reading.choose_held_out(str(path), ())
-    return assemble(str(path), train, test, reading.task, features=tuple(features))
+
+    def describe(self, cohort: Cohort) -> dict[str, Any]:
+        """Return the columns, in the order of their names."""
+        columns = []
+        for key, values in sorted(self._found.items()):
+            column = Column(name=self._table.name(key), kind="empty")
+            if not isinstance(values, Categories):
+                column.kind, column.moments = "numbers", cohort.moments(values)
+            elif values.names:
+                counts = zip(
+                    values.names, cohort.counts(values.codes, len(values.names)), strict=True
+                )
+                column.kind, column.categories = "categories", {v: n for v, n in counts if n}
+            columns.append(column)
+        absent = [n for n in listed(self._reading.ignore) if key_of(n) not in self._table.titles]
+        shape = [sum(len(column.features()) for column in columns)]
+        return {"kind": "table", "shape": shape, "columns": columns, "absent": absent}
+
+    def encode(self, schema: Schema, notes: list[str]) -> Tensor:
+        """Return the rows. What is missing or unknown becomes the training data's mean."""
+        table = self._table
+        schema.require("table", table.path)
+        if not schema.features:
+            raise ConfigError(f"{table.path} has no column to learn from: add some.")
+        inputs, start = np.empty((len(table), len(schema.features)), np.float32), 0
+        for column in schema.columns:
+            if not (moments := list(column.features().values())):
+                notes.append(f"The column {column.name!r} is not used: too few rows differ in it.")
+                continue
+            values = self._values(table.find(column.name, "the model needs it"), column)
+            means = np.array([m.mean for m in moments])
+            if (gaps := np.isnan(values[:, 0])).any():
+                what = "missing" if column.kind == "numbers" else "missing, rare or unknown"
+                notes.append(
+                    f"The mean stands in where {column.name!r} is {what}: {_rows(table, gaps)}."
+                )
+                values = np.where(gaps[:, None], means, values)
+            if schema.standardize:
+                values = (values - means) / [m.scale for m in moments]
+            inputs[:, start : start + len(moments)] = values
+            start += len(moments)
+        return torch.from_numpy(inputs)
+
+    def _values(self, key: str, column: Column) -> NDArray[Any]:
+        found = self._found.get(key)
+        if column.kind == "numbers":
+            if not isinstance(found, np.ndarray):
+                found = self._numbers.read(key, "correct the cell")
+            return found[:, None]
+        codes, names = found if isinstance(found, Categories) else categories(self._table, key)
+        agreed = {name: place for place, name in enumerate(sorted(column.categories))}
+        places = np.array([*(agreed.get(name, -1) for name in names), -1])[codes, None]
+        return np.where(places < 0, np.nan, places == np.arange(1, len(agreed)))
 
 
-def _cells(pandas: Any, path: Path) -> Any:
-    """Return the cells as text, indexed by line number, without empty rows and columns."""
-    options = {"header": None, "dtype": str, "keep_default_na": False, "skip_blank_lines": False}
-    advice = "save it as UTF-8, with commas, and with the column names on the first line"
-    try:
-        with warnings.catch_warnings(action="error"):
-            cells = pandas.read_csv(path, **options).fillna("")
-    except (OSError, ValueError, Warning) as error:
-        raise ConfigError(f"{path} cannot be read ({one_line(error)}): {advice}.") from None
-    cells = cells.apply(lambda column: column.str.strip().str.casefold())
-    cells.index += 1
-    cells = cells.loc[(cells != "").any(axis=1), (cells != "").any(axis=0)]
-    if cells.shape[0] < 2 or cells.shape[1] < 2:
-        raise ConfigError(f"{path} is not a table of several columns and rows: {advice}.")
-    names = [name or f"unnamed: {place}" for place, name in enumerate(cells.iloc[0])]
-    if twice := [name for name in names if names.count(name) > 1]:
-        raise ConfigError(f"{path} has two columns named {twice[0]!r}: rename one.")
-    if odd := [name for name in names[1:] if name.startswith("unnamed: ")]:
-        raise ConfigError(f"{path} has no name for column {names.index(odd[0]) + 1}: {advice}.")
-    return cells.iloc[1:].set_axis(names, axis=1)
+def _features(table: Table, keys: list[str], reading: Reading) -> Features:
+    features = Features(table, reading)
+    named = [*listed(reading.keep), *listed(reading.categorical)]
+    kept = {table.find(name, "correct it under keep or categorical") for name in named}
+    identifiers = [key for key in keys if is_identifier(table.titles[key]) and key not in kept]
+    if identifiers:
+        table.notes.append(f"Left out as identifiers: {', '.join(map(table.name, identifiers))}.")
+    for key in keys:
+        if key not in identifiers:
+            features.add(key)
+    return features
 
 
-def _values(pandas: Any, path: Path, column: Any) -> Any:
-    """Return a column as numbers, or as text if nothing in it looks like a number."""
-    numbers = pandas.to_numeric(column, errors="coerce")
-    units = column.str.extract(_WITH_A_UNIT, expand=False)
-    one_unit = units.notna().all() and units.nunique() == 1
-    numeric = numbers.notna().any() or one_unit or column.str.fullmatch(_LIKE_A_NUMBER).any()
-    wrong = ~np.isfinite(numbers) if numeric else column.isin(_MISSING)
-    if wrong.any():
-        line = wrong.idxmax()
-        found = "no value" if column[line] in _MISSING else f"{column[line]!r}, not a plain number,"
-        raise ConfigError(
-            f"{path} has {found} in line {line}, column {column.name!r}: correct the cell, drop "
-            "the row or, if it is a feature, list the column under ignore."
-        )
-    return numbers if numeric else column
+def _count_records(values: NDArray[np.float64]) -> bool:
+    """Whether numbers run on one by one, or are all long, equally long and different."""
+    if len(values) < _ENOUGH_TO_TELL or (values % 1).any():
+        return False
+    found = np.unique(values)
+    long = found[0] >= 1e5 and len(f"{found[0]:.0f}") == len(f"{found[-1]:.0f}")
+    return len(found) == len(values) and bool(long or found[-1] - found[0] < 1.1 * len(found))
 
 
-def _features(column: Any, path: Path) -> dict[str, Any]:
-    if column.dtype.kind in "iuf":
-        return {column.name: column.to_numpy(float)}
-    categories = sorted(column.unique())
-    if len(categories) > MAX_CATEGORIES or len(categories) == len(column):
-        raise ConfigError(
-            f"{path} has {len(categories)} different texts in the column {column.name!r}, too many "
-            f'for categories: set ignore="{column.name}".'
-        )
-    # The first category needs no column. With one, a head could be inverted though narrow.
-    return {f"{column.name}={name}": (column == name).to_numpy(float) for name in categories[1:]}
+def _is_filled(table: Table, key: str) -> NDArray[np.bool_]:
+    return ~table.column(key).str.lower().isin(MISSING).to_numpy()
 
 
-def _task(path: Path, target: str, labels: Any) -> str:
-    """Text has no dtypes, so the values must tell classes from quantities."""
-    values = np.unique(labels)
-    numbered = values[0] in (0, 1) and bool((np.diff(values) == 1).all())
-    if numbered and len(values) <= FEW_VALUES:
-        return "classification"
-    if (values % 1).any() or (len(values) > FEW_VALUES and not numbered):
-        return "regression"
+def _rows(table: Table, mask: NDArray[np.bool_]) -> str:
+    return f"{mask.sum():,} row(s) ({some(table.cells.index[mask][:6])})"
+
+
+def _labels(table: Table, key: str, reading: Reading) -> Labels:
+    numbers = Numbers(table, reading.decimal)
+    if reading.task == "classification" or reading.classes or not numbers.are_in(key):
+        return Labels.of_texts(table.column(key).tolist(), table.place, reading)
+    values = numbers.read(key, 'correct the cell, or set task="classification"')
+    table.refuse(key, np.isnan(values), ", which is not a number: correct the cell or empty it")
+    found = np.unique(values)
+    if reading.task == "regression" or (found % 1).any():
+        return Labels(values[:, None], table.place)
+    if found[0] >= -1 and found[-1] <= FEW_VALUES:  # A site may lack some of the classes.
+        return Labels.of_texts(values.astype(int).astype(str).tolist(), table.place, reading)
+    if len(found) > FEW_VALUES and (found[0] > 1 or (np.diff(found) > 1).any()):
+        return Labels(values[:, None], table.place)
     raise ConfigError(
-        f"The column {target!r} of {path} could hold classes or quantities: set "
-        'task="classification" or task="regression".'
+        f"The column {table.name(key)!r} of {table.path} could hold classes or quantities: "
+        f"{SET_TASK}."
     )
 
 
-def _split(path: Path, table: Any, reading: Reading) -> tuple[Any, Any]:
-    parts = table["split"].replace("validation", "val")
-    if (odd := ~parts.isin(["train", "val", "test"])).any():
-        raise ConfigError(
-            f"{path} has {parts[odd.idxmax()]!r} in line {odd.idxmax()}, column 'split': write "
-            'train, val or test, or set ignore="split".'
-        )
-    held_out = reading.choose_held_out(str(path), set(parts))
-    return (parts == "train").to_numpy(), (parts == held_out).to_numpy()
+def _split(table: Table, reading: Reading, taken: set[str]) -> tuple[Table, Any]:
+    """Return the rows that the run uses, and which of them the table says to hold out."""
+    if "split" not in table.titles or "split" in taken:
+        reading.choose_held_out(str(table.path), ())
+        return table, None
+    codes, names = categories(table, "split")
+    parts = np.array([split_of(name) or "" for name in [*names, ""]])[codes]
+    table.refuse("split", parts == "", ': write train, val or test, or set ignore="split"')
+    held_out = reading.choose_held_out(str(table.path), set(np.unique(parts)))
+    used = (parts == "train") | (parts == held_out)
+    if not used.all():
+        table.notes.append(f"Not used, being in another split: {_rows(table, ~used)}.")
+    return table.take(used), (parts == held_out)[used]
+
+
+def _group(table: Table, reading: Reading, target: str) -> str | None:
+    if reading.group == "none":
+        return None
+    if reading.group:
+        key = table.find(reading.group, "correct group")
+    else:
+        keys = [key for key in sorted(table.cells) if PATIENT.fullmatch(key) or key == "id"]
+        keys = [key for key in keys if key != target and _is_filled(table, key).any()]
+        if not keys:
+            table.notes.append("No column names the patient, so each row counts as one: see group.")
+            return None
+        key = min(keys, key=lambda key: table.cells[key].nunique())
+    table.notes.append(f"Rows with the same {table.name(key)!r} are held out together.")
+    return key
+
+
+def _patients(table: Table, key: str) -> NDArray[Any]:
+    codes, names = categories(table, key)
+    table.refuse(key, codes < 0, ', which names the patient: fill it in, or set group="none"')
+    # A spreadsheet drops leading zeros.
+    return np.unique([name.lstrip("0") for name in names], return_inverse=True)[1][codes]

@@ -1,0 +1,78 @@
+"""The settings that say how to read a data set, and how names and texts are compared."""
+
+import re
+import unicodedata
+from collections.abc import Container
+from typing import NamedTuple
+
+from flwr_split.errors import ConfigError
+
+_BETWEEN_WORDS = re.compile(r"[\s_-]+")
+_ZERO_FRACTION = re.compile(r"^(-?\d+)[.,]00?$")
+_PERSON = "patient|pat|pt|subject|subj|participant|person"
+_NUMBER = "id|identifier|no|nr|num|number|code|key|uid"
+PATIENT = re.compile(rf"({_PERSON})({_NUMBER})?|mrn|pid|rid|seqn|(medicalrecord|nhs)({_NUMBER})")
+_IDENTIFIER = re.compile(
+    rf"{PATIENT.pattern}|(case|record|visit|encounter|admission|stay|study|series|sample|scan"
+    rf"|image|row|accession|insurance|phone)({_NUMBER})|({_PERSON}|first|last|sur|full|given"
+    r"|family)?name|index|indexlevel\d+|unnamed:\d+|no\.|nr\.?|#|ssn|email|phone|address|accession"
+    r"|dob|birthdate|dateofbirth"
+)
+_ENDS_IN_ID = re.compile(r"(?i:(.*[\s_.-])?(id|uid|uuid))|.*[a-z](ID|Id|UID)")
+
+
+class Reading(NamedTuple):
+    """How to read a data set. All fields but the last two are keys of the run config."""
+
+    target: str = ""
+    task: str = "auto"
+    classes: str = ""
+    group: str = ""
+    ignore: str = ""
+    keep: str = ""
+    categorical: str = ""
+    decimal: str = ""
+    size: str = ""
+    window: str = ""
+    evaluate_on: str = "test"
+    one_of_several: bool = False  # Then `ignore` may name columns that only other sites have.
+    cache: str = ""  # A folder in which resized images outlast the process.
+
+    def choose_held_out(self, source: str, available: Container[str | None]) -> str | None:
+        """Return "test" or "val", or None if the data has neither."""
+        if self.evaluate_on == "val" and "val" not in available:
+            raise ConfigError(f'{source} has no validation split: remove evaluate-on="val".')
+        return next((name for name in (self.evaluate_on, "val") if name in available), None)
+
+
+def listed(setting: str) -> list[str]:
+    """Return the items of a setting such as "age, sex"."""
+    return [item.strip() for item in setting.split(",") if item.strip()]
+
+
+def fold(text: str) -> str:
+    """Return a category or a label in the form in which it is compared."""
+    text = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+    return _ZERO_FRACTION.sub(r"\1", text.removesuffix("."))
+
+
+def name_of(title: str) -> str:
+    """Return a column's title as it is shown and saved: "Body Weight" is "body_weight"."""
+    return _BETWEEN_WORDS.sub("_", unicodedata.normalize("NFKC", title).casefold().strip())
+
+
+def key_of(title: str) -> str:
+    """Return a column's title in the form in which it is compared."""
+    return name_of(title).replace("_", "")
+
+
+def is_identifier(title: str) -> bool:
+    """Whether a column's title says that it names a person or a record."""
+    return bool(_IDENTIFIER.fullmatch(key_of(title)) or _ENDS_IN_ID.fullmatch(title.strip()))
+
+
+def split_of(name: str) -> str | None:
+    """Return "train", "val" or "test" for a folder or a cell that means one of them."""
+    names = {"training": "train", "validation": "val", "valid": "val", "testing": "test"}
+    name = names.get(fold(name), fold(name))
+    return name if name in names.values() else None
