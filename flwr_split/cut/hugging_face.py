@@ -42,7 +42,9 @@ def is_config(value: object) -> bool:
 
 def significant(config: object) -> dict[str, Any]:
     """Return a config's entries, but for those on its origin, its cache and its loss."""
-    return {k: v for k, v in vars(config).items() if k[0] != "_" and k not in _NOT_FOR_THE_BODY}
+    entries = {k: v for k, v in vars(config).items() if k[0] != "_" and k not in _NOT_FOR_THE_BODY}
+    # Each implementation reads masks in its own way.
+    return entries | {"attn_implementation": getattr(config, "_attn_implementation", None)}
 
 
 def has_cache(module: nn.Module) -> bool:

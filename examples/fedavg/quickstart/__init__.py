@@ -1,0 +1,1 @@
+"""A small CNN learns handwritten digits."""
