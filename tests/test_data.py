@@ -8,6 +8,8 @@ from PIL import Image
 
 from flwr_split import ConfigError
 from flwr_split.data import load, partition
+from flwr_split.data.reading import Reading
+from flwr_split.data.unlabelled import read_unlabelled
 
 PIXELS = np.random.default_rng(0).integers(256, size=(10, 6, 7, 3), dtype=np.uint8)
 LABELS = np.arange(10)[:, None] % 3
@@ -104,6 +106,11 @@ def test_a_hugging_face_folder_of_parquet_files(folder):
     data = load(source)
     assert_is_the_sample(data)
     assert data.schema.names == ["a", "b", "c"]
+    new = read_unlabelled(source, data.schema, Reading())
+    assert new.keys["sample"][6:8] == ["train[6]", "test[0]"]
+    assert torch.equal(
+        new.samples.batch(torch.arange(7, 10))[0], data.test.batch(torch.arange(3))[0]
+    )
 
 
 def test_a_folder_from_save_to_disk(folder):

@@ -118,7 +118,7 @@ def test_a_table_labels_the_files(tmp_path, cell):
         ({"a/1.png": grey(0), "b/1.nii": volume()}, "both images and volumes"),
         ({"a/1.nii": nibabel.Nifti1Image(VOXELS, None)}, "gives no orientation"),
         ({"a/1.nii": volume(np.zeros((2, 2, 2, 9)))}, "not 1 to 4 volumes"),
-        ({"a/1.nii": volume(), "a/2.nii": volume(np.zeros((2, 2, 2, 2)))}, "it has 1 frame"),
+        ({"a/1.nii": volume(), "a/2.nii": volume(np.zeros((2, 2, 2, 2)))}, r"2\.nii has 2 frame"),
         ({"1.png": grey(0), "t.csv": "f,label\n1.png,a\n2.png,b"}, "row 3, has '2.png' .* no such"),
         ({"a/1.png": grey(0), "b/1.png": grey(0), "t.csv": "f,label\n1.png,a"}, "several files"),
         ({"1.png": grey(0), "t.csv": "x,label\n5,a"}, "No column of .* names the files"),

@@ -133,10 +133,10 @@ def test_options(tmp_path):
 
 
 def test_identifiers_are_not_features(tmp_path):
-    names = ["ID", "PatientID", "MRN", "Last Name", "visit_no", "SampleId", "lipid", "valid"]
+    names = ["ID", "PatientID", "MRN", "Last Name", "visit_no", "SampleId", "lipid", "valid", "PT"]
     frame = pd.DataFrame({name: torch.arange(30) % 7 for name in [*names, "level"]})
-    assert csv(tmp_path, frame.to_csv()).schema.features == ["lipid", "valid"]
-    for numbers in (range(500, 530), range(4_000_000, 7_000_000, 100_000)):
+    assert csv(tmp_path, frame.to_csv()).schema.features == ["lipid", "pt", "valid"]
+    for numbers in (range(500, 530), range(4_000_000, 7_000_000, 100_003)):
         with pytest.raises(ConfigError, match="look like identifiers in the column 'x'"):
             column(tmp_path, numbers)
         assert column(tmp_path, numbers, keep="x") == list(numbers)

@@ -100,6 +100,8 @@ class Records:
             shuffled = np.random.default_rng(0).permutation(len(found))
             held_out = np.isin(self.patients, shuffled[: round(len(found) * _HELD_OUT)])
         self.train, self.test = np.flatnonzero(~held_out), np.flatnonzero(held_out)
+        if not len(self.test):
+            self.notes.append("There are too few patients to hold any out, so nothing is scored.")
         both = self.test[np.isin(self.patients[self.test], self.patients[self.train])]
         if len(both):
             raise ConfigError(

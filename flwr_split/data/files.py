@@ -61,6 +61,11 @@ class Files:
         """Return the shape: `size`, or else the median sides, up to a limit."""
         decoder, reading = self.decoder, self.reading
         shapes = np.array([self._with(n, decoder.shape) for n in range(len(self.names))])
+        if decoder.kind == "volumes" and len(odd := np.flatnonzero(shapes[:, 0] != shapes[0, 0])):
+            raise ConfigError(
+                f"{self.place(odd[0])} has {shapes[odd[0], 0]} frame(s), but {self.names[0]} has "
+                f"{shapes[0, 0]}: save the same frames of each scan."
+            )
         sides = np.median(shapes[:, 1:], axis=0).astype(int).clip(max=decoder.longest_side).tolist()
         if reading.size:
             sides = [int(side) for side in reading.size.split("x")]

@@ -9,9 +9,11 @@ from flwr_split.errors import ConfigError
 
 _BETWEEN_WORDS = re.compile(r"[\s_-]+")
 _ZERO_FRACTION = re.compile(r"^(-?\d+)[.,]00?$")
-_PERSON = "patient|pat|pt|subject|subj|participant|person"
+_PERSON = "patient|subject|subj|participant|person"
 _NUMBER = "id|identifier|no|nr|num|number|code|key|uid"
-PATIENT = re.compile(rf"({_PERSON})({_NUMBER})?|mrn|pid|rid|seqn|(medicalrecord|nhs)({_NUMBER})")
+PATIENT = re.compile(  # "PT" alone is the prothrombin time.
+    rf"{_PERSON}|({_PERSON}|pat|pt|medicalrecord|nhs)({_NUMBER})|mrn|pid|rid|seqn"
+)
 _IDENTIFIER = re.compile(
     rf"{PATIENT.pattern}|(case|record|visit|encounter|admission|stay|study|series|sample|scan"
     rf"|image|row|accession|insurance|phone)({_NUMBER})|({_PERSON}|first|last|sur|full|given"

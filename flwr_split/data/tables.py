@@ -18,7 +18,7 @@ from flwr_split.data.schema import Cohort, Column, Schema, some
 from flwr_split.errors import ConfigError
 
 MAX_CATEGORIES = 32
-_ENOUGH_TO_TELL = 20  # Rows, for numbers to look like identifiers.
+_ENOUGH_TO_TELL = 20  # Different numbers, for them to look like identifiers.
 _NOT_A_NUMBER = "correct the cell, or list the column under categorical or ignore"
 
 
@@ -142,12 +142,13 @@ def _features(table: Table, keys: list[str], reading: Reading) -> Features:
 
 
 def _count_records(values: NDArray[np.float64]) -> bool:
-    """Whether numbers run on one by one, or are all long, equally long and different."""
-    if len(values) < _ENOUGH_TO_TELL or (values % 1).any():
-        return False
+    """Whether numbers run on one by one, or are long without being rounded."""
+    values = values[~np.isnan(values)]
     found = np.unique(values)
-    long = found[0] >= 1e5 and len(f"{found[0]:.0f}") == len(f"{found[-1]:.0f}")
-    return len(found) == len(values) and bool(long or found[-1] - found[0] < 1.1 * len(found))
+    if len(found) < _ENOUGH_TO_TELL or (found % 1).any():
+        return False
+    long = np.median(found) >= 1e5 and (found % 10).any()
+    return bool(long or (len(found) == len(values) and found[-1] - found[0] < 1.1 * len(found)))
 
 
 def _is_filled(table: Table, key: str) -> NDArray[np.bool_]:
@@ -199,7 +200,8 @@ def _group(table: Table, reading: Reading, target: str) -> str | None:
         key = table.find(reading.group, "correct group")
     else:
         keys = [key for key in sorted(table.cells) if PATIENT.fullmatch(key) or key == "id"]
-        keys = [key for key in keys if key != target and _is_filled(table, key).any()]
+        taken = {target, *map(key_of, listed(f"{reading.keep},{reading.categorical}"))}
+        keys = [key for key in keys if key not in taken and _is_filled(table, key).any()]
         if not keys:
             table.notes.append("No column names the patient, so each row counts as one: see group.")
             return None
