@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from flwr_split.app.runtime import simulate
-    from flwr_split.client import attach, prepare, split_mod
+    from flwr_split.client import attach, prepare, split_mod, train_pipelined
     from flwr_split.cut import split
     from flwr_split.errors import ConfigError, CutError, LinkError, SplitError
+    from flwr_split.link import Codec
 
 __all__ = [
+    "Codec",
     "ConfigError",
     "CutError",
     "LinkError",
@@ -22,12 +24,15 @@ __all__ = [
     "simulate",
     "split",
     "split_mod",
+    "train_pipelined",
 ]
 
 _HOMES = {
     "attach": "client",
     "prepare": "client",
     "split_mod": "client",
+    "train_pipelined": "client",
+    "Codec": "link",
     "simulate": "app.runtime",
     "split": "cut",
 }

@@ -79,6 +79,8 @@ class Ticket(Note):
     frozen: dict[str, Any]  # For a local body: those tensors, and the body's frozen weights.
     selection: dict[str, Any] | None
     local_loss: bool
+    codec: str
+    micro_batches: int
     invitation: dict[str, str] | None
 
 

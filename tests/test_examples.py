@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers as hf
 from families import llama
+from runs import read, run_here
 from safetensors.torch import load_file
 from test_runtimes import ROOT, deployment, flwr_run
 
@@ -58,3 +59,19 @@ def test_lora_on_supernodes_learns_and_saves_an_adapter(tmp_path):
     layers = tuned.base_model.model.model.layers
     for number, layer in enumerate(layers):
         assert any(torch.equal(t, layer.mlp.up_proj.weight) for t in kept) == (number == 0)
+
+
+@pytest.mark.processes
+def test_the_new_method_runs_as_a_flower_app_and_in_process(tmp_path, monkeypatch):
+    app, settings = EXAMPLES / "method", "num-server-rounds=2"
+    assert len((app / "regrouped.py").read_text().splitlines()) < 40
+    with own_superlink("--simulation") as link:
+        own = f"{settings} output-dir='{tmp_path}/ray'"
+        status, output = flwr_run(link, app, own, "num-supernodes=5")
+    assert status == "finished:completed", output
+    monkeypatch.syspath_prepend(app)
+    settings += " partition=dirichlet:0.5 strategy="
+    weights, _ = run_here(tmp_path / "here", f"{settings}regrouped:Regrouped", 5)
+    torch.testing.assert_close(read(tmp_path / "ray")[0], weights)
+    fixed, _ = run_here(tmp_path / "fixed", f"{settings}gsfl groups=2", 5)
+    assert not torch.allclose(fixed["out.weight"], weights["out.weight"])

@@ -45,14 +45,17 @@ class RunConfig(BaseModel):
         frozen=True,
     )
 
-    strategy: Method = "gsfl"
+    strategy: Method | Annotated[str, Field(pattern=r"^[\w.]+:[\w.]+$")] = "gsfl"
     model: str = ""
     cut: str = ""
     tail: str = ""
     groups: PositiveInt | Literal["auto"] = "auto"
     interleave: Literal["turn", "batch"] = "turn"
     heads: Literal["", "shared", "private", "frozen", "handed-on", "averaged"] = ""
-    codec: Literal["none"] = "none"
+    codec: str = "none"
+    micro_batches: PositiveInt = 1
+    in_flight: int = Field(default=1, ge=1, le=16)
+    precision: Literal["float32", "bfloat16"] = "float32"
     loss_on: Literal["client", "server"] = "client"
     selection: str = ""
     selection_budget: Annotated[float, Field(gt=0, le=1)] | Literal[""] = ""
@@ -134,6 +137,7 @@ class RunConfig(BaseModel):
                 raise ConfigError(f"The run config has no key {key!r}{hint}: {fix}.") from None
             rules = [error["msg"] for error in errors if error["loc"][0] == key]
             rule = " or ".join(rules).replace("Input", "it", 1).replace("Input should be ", "")
+            rule = re.sub("String should match.*", "package.module:Class", rule)
             rule = rule.removeprefix("Value error, ")
             raise ConfigError(f"{key}={values[key]!r} is not valid: {rule}.") from None
         if config.heads and config.strategy not in ("multi-site", "fslearning"):
@@ -144,6 +148,11 @@ class RunConfig(BaseModel):
             raise ConfigError('local-loss has a loss on each side: remove loss-on="server".')
         if config.loss_on == "server" and (config.tail or config.strategy == "fslearning"):
             raise ConfigError('A tail keeps the labels on the client: remove loss-on="server".')
+        if config.in_flight > 1 and (config.loss_on != "server" or config.strategy == "multi-site"):
+            raise ConfigError(
+                'in-flight needs loss-on="server", which sends the labels, and sites that are not '
+                "in step: change either."
+            )
         if config.interleave == "batch" and config.strategy != "splitfed-v2":
             raise ConfigError('interleave="batch" needs strategy="splitfed-v2": change either.')
         return config
@@ -182,4 +191,5 @@ class RunConfig(BaseModel):
         """Return a bound on the number of lanes that the method runs in parallel."""
         if self.strategy == "gsfl" and self.groups != "auto":
             return min(self.groups, nodes)
-        return nodes if self.strategy in ("fedavg", "splitfed-v1", "gsfl", "local-loss") else 1
+        one = ("centralized", "split-learning", "splitfed-v2", "multi-site", "fslearning")
+        return 1 if self.strategy in one else nodes

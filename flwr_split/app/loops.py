@@ -4,7 +4,7 @@ import itertools
 import math
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from flwr_split.app.config import RunConfig
 from flwr_split.app.task import Task
@@ -12,6 +12,7 @@ from flwr_split.body import mean_loss
 from flwr_split.client.feed import Batches
 from flwr_split.client.local_loss import LocalLossAttachment
 from flwr_split.client.mod import current_attachment
+from flwr_split.client.overlap import train_on_server
 from flwr_split.data import Samples
 from flwr_split.nn import BuiltIn
 from flwr_split.randomness import holding
@@ -39,22 +40,30 @@ def train(
     balance = task.class_weights()
     if isinstance(attachment, LocalLossAttachment):
         attachment.class_weights = balance
-    on_server = config.is_split and config.loss_on == "server"
-    total = torch.zeros((), device=device)
+    samples = sum(map(len, schedule))
+    lower = torch.autocast(
+        device.type, torch.bfloat16, enabled=config.precision == "bfloat16", cache_enabled=False
+    )
     with holding(None):  # Nothing here draws random numbers, so other lanes need not wait.
-        for inputs, labels in batches.play(schedule):
+        fed = batches.play(_moved(schedule, device))
+        if config.is_split and config.loss_on == "server":
+            options = {"loss": task.loss, "balance": balance}
+            mean = train_on_server(attachment, fed, optimizer, config.in_flight, lower, **options)
+            return {"num-examples": samples, "loss": mean}
+        total = torch.zeros((), device=device)
+        for inputs, labels in fed:
             optimizer.zero_grad()
-            if on_server:
-                loss = attachment.loss_on_server(
-                    inputs, loss=task.loss, labels=labels, balance=balance
-                )
-            else:
+            with lower:
                 loss = mean_loss(task.loss, model(inputs), labels, balance)
             loss.backward()
             optimizer.step()
             total.add_(loss.detach(), alpha=len(labels))
-    samples = sum(map(len, schedule))
     return {"num-examples": samples, "loss": total.item() / max(1, samples)}
+
+
+def _moved(schedule: list[Tensor], device: torch.device) -> list[Tensor]:
+    """Move all batches' indices at once, since each copy to a GPU makes the host wait."""
+    return list(torch.cat(schedule).to(device).split(list(map(len, schedule)))) if schedule else []
 
 
 def _optimizer(

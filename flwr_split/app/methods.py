@@ -1,6 +1,8 @@
 """Turns a run config into a strategy. The baselines use the same engine, with no cut."""
 
+import pkgutil
 from collections.abc import Callable
+from inspect import isabstract
 from typing import Any
 
 import torch
@@ -9,7 +11,7 @@ from torch import nn
 
 from flwr_split.app.config import RunConfig
 from flwr_split.app.task import Task
-from flwr_split.errors import ConfigError
+from flwr_split.errors import ConfigError, one_line
 from flwr_split.strategies import (
     GSFL,
     Client,
@@ -59,6 +61,7 @@ def build_strategy(
         return SplitFed(model, None, **options)
     cut = (model, config.cut, config.tail or None)
     options |= {"example": torch.zeros(2, *task.shape), "codec": config.codec}
+    options["micro_batches"] = config.micro_batches
     if config.selecting and task.regression:
         raise ConfigError("Selection is for classes, not for quantities: remove selection.")
     options |= config.selecting
@@ -66,9 +69,21 @@ def build_strategy(
         options["heads"] = config.heads
     if config.strategy == "local-loss" and task.regression:
         raise ConfigError("local-loss is for classes, not for quantities: choose another strategy.")
+    if ":" in config.strategy:
+        return _users_strategy(config.strategy)(*cut, **options)
     if config.strategy in _PLAIN:
         return _PLAIN[config.strategy](*cut, **options)
     if config.strategy == "gsfl":
         return GSFL(*cut, groups=config.groups, **options)
     version = int(config.strategy[-1])
     return SplitFed(*cut, version=version, interleave=config.interleave, **options)
+
+
+def _users_strategy(name: str) -> type[SplitStrategy]:
+    try:
+        kind = pkgutil.resolve_name(name)
+    except Exception as error:
+        raise ConfigError(f"strategy={name!r} cannot be imported ({one_line(error)}).") from None
+    if not (isinstance(kind, type) and issubclass(kind, SplitStrategy)) or isabstract(kind):
+        raise ConfigError(f"strategy={name!r} is no subclass of SplitStrategy that has lanes().")
+    return kind

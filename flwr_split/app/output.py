@@ -97,7 +97,7 @@ def _write_json(path: Path, value: Any) -> None:
 
 def _claim(config: RunConfig) -> Path:
     """Create a directory's `run.json`, so that no other run can take the same directory."""
-    stem = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{config.strategy}"
+    stem = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{config.strategy.rpartition(':')[2]}"
     fresh = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
     for name in [config.output_dir] if config.output_dir else fresh:
         path = make_folder(name, "another output-dir")

@@ -1,5 +1,6 @@
 """Answers one client's requests during one turn. docs/design.md lists the requests."""
 
+import functools
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any
@@ -23,14 +24,19 @@ def mean_loss(
     name: str, outputs: Tensor, labels: Tensor, balance: list[float] | None = None
 ) -> Tensor:
     """Return the "mse" or "cross-entropy" of a batch; `balance` weights the classes."""
+    outputs = outputs.float() if outputs.dtype.itemsize < 4 else outputs
     if name == "mse":
         return F.mse_loss(outputs, labels)
     if balance is None:
         return F.cross_entropy(outputs, labels)
     # Unlike torch's weighted mean, this divides by the batch size, so that batches add up.
-    return (
-        F.cross_entropy(outputs, labels, reduction="none") * outputs.new_tensor(balance)[labels]
-    ).mean()
+    weights = _constant(tuple(balance), outputs.dtype, outputs.device)
+    return (F.cross_entropy(outputs, labels, reduction="none") * weights[labels]).mean()
+
+
+@functools.lru_cache(maxsize=64)
+def _constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=dtype, device=device)
 
 
 class Body:
@@ -139,7 +145,7 @@ class Session:
         device_type = device_of(activations).type
         with (
             torch.set_grad_enabled(call is not None),
-            torch.autocast(device_type, lower) if lower else nullcontext(),
+            torch.autocast(device_type, lower, cache_enabled=False) if lower else nullcontext(),
         ):
             results = variant.run_body(self.body.modules, activations, self._stream)
             if "loss" in request:
@@ -148,7 +154,8 @@ class Session:
                         "it can compute a loss only if its result is the model's output"
                     )
                 labels = self._to_device(request["labels"])
-                results = [mean_loss(request["loss"], results[0], labels, request.get("balance"))]
+                loss = mean_loss(request["loss"], results[0], labels, request.get("balance"))
+                results = [loss * request["part"] if "part" in request else loss]
         reply: Message = {"activations": results}
         if assigned := [place for place in self.body.assigned() if place not in self._assigned]:
             self._assigned += assigned

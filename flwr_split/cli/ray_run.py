@@ -38,8 +38,9 @@ def run_on_ray(config: RunConfig, nodes: int, workers: int | None) -> int:
     paths = {key: config.as_dict()[key] for key in ("dataset", "output-dir")}
     expanded = {key: str(Path(path).expanduser()) for key, path in paths.items() if path[:1] == "~"}
     federation = size_workers(config, nodes, workers, cores(), torch.cuda.device_count())
-    # The user's model may be in the working directory.
-    search = [os.environ.get("PYTHONPATH"), str(Path.cwd()) if ":" in config.model else None]
+    # The user's own code may be in the working directory.
+    own_code = ":" in config.model + config.strategy + config.codec + config.selection
+    search = [os.environ.get("PYTHONPATH"), str(Path.cwd()) if own_code else None]
     with own_superlink("--simulation", PYTHONPATH=os.pathsep.join(filter(None, search))) as link:
         app = _write_app(link.home / "app", config.as_dict() | expanded)
         arguments = ("run", str(app), "--stream", "--federation-config", federation)

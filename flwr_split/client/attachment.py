@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from flwr_split.client.feed import Feed
 from flwr_split.client.following import Follower
 from flwr_split.client.guard import Guard
+from flwr_split.client.overlap import Flight
 from flwr_split.client.remote import RemoteBody
 from flwr_split.client.standins import StandIn
-from flwr_split.cut import BodyCode, Program
+from flwr_split.cut import BodyCode, Program, check_overlap
 from flwr_split.cut.forms import call_with, name_arguments
 from flwr_split.cut.frozen import Seal, thawed
 from flwr_split.cut.inspection import device_of
@@ -61,18 +62,19 @@ class Attachment:
         self.feed = Feed(self, Selection(**ticket.selection) if ticket.selection else None, memory)
         self.wants_batches = bool(ticket.selection or ticket.local_loss or ticket.order == "step")
         self.program = program
+        self.micro_batches = ticket.micro_batches
         self._ticket = ticket
         self._still = self._freeze_head() if ticket.heads == "frozen" else []
-        self._modules = dict(model.named_modules())
+        self.modules = dict(model.named_modules())
         self._originals = self._install_stand_ins()
         self._frozen = {key: model.get_parameter(key) for key in program.frozen}
         self._seal = Seal({k: w for k, w in self._frozen.items() if not isinstance(w, StandIn)})
-        self._guard = Guard(self._modules, program)
+        self._guard = Guard(self.modules, program)
         weights = {key: model.get_parameter(key) for key in program.body_weights}
         self.body = RemoteBody(link, weights, self._guard.hide)
         replaced = [tensor for _, _, tensor in self._originals]
         self._follower = Follower(model, self.body, replaced, ticket.own_optimizer)
-        entrances = [self._modules[path] for path in program.entrances]
+        entrances = [self.modules[path] for path in program.entrances]
         self._own_forwards = {module: vars(module).get("forward") for module in entrances}
         self._forward, self._in_a_pass = model.forward, False
         for module in entrances:
@@ -85,15 +87,26 @@ class Attachment:
             self._hooks.append(model.register_load_state_dict_pre_hook(_refuse_loading))
         self._start()
 
+    @property
+    def device(self) -> torch.device:
+        """Where the head is."""
+        return device_of([self.model.get_parameter(key) for key in self.program.head_weights[:1]])
+
     def loss_on_server(self, inputs: Tensor, **loss: Any) -> Tensor:
         """Send the labels too and return the loss, for `backward` to be called on as it is."""
         return self._run({"0": inputs}, **loss)
 
+    def launch(self, arguments: dict[str, Any], **loss: Any) -> Flight:
+        """Run the head and send its activations, without waiting."""
+        check_overlap(self.program, self._ticket.order == "step" or self._ticket.local_loss)
+        self._check_inputs(arguments)
+        self._prepare()
+        return Flight(self, arguments, **loss)
+
     def peek(self, inputs: Any) -> list[Any]:
         """Return the head's activations in eval mode, which changes no statistics."""
-        modes = {module: module.training for module in self._modules.values()}
-        device = device_of([self.model.get_parameter(k) for k in self.program.head_weights[:1]])
-        arguments = {"0": replace(inputs, Tensor, lambda tensor: tensor.to(device))}
+        modes = {module: module.training for module in self.modules.values()}
+        arguments = {"0": replace(inputs, Tensor, lambda tensor: tensor.to(self.device))}
         self.model.eval()
         try:
             with torch.no_grad(), holding(None):
@@ -142,9 +155,14 @@ class Attachment:
 
     def _run(self, arguments: dict[str, Any], **extra: Any) -> Any:
         """Run head, body and tail. `extra` goes to the server with the activations."""
+        if self.micro_batches > 1:
+            return self.launch(arguments, **extra).land()
+        self._check_inputs(arguments)
+        return self._through(arguments, functools.partial(self.body.call, **extra))
+
+    def _check_inputs(self, arguments: dict[str, Any]) -> None:
         if self.feed.selection and self._is_training():
             self.feed.check_inputs(arguments)
-        return self._through(arguments, functools.partial(self.body.call, **extra))
 
     def _head(self, arguments: dict[str, Any]) -> tuple[BodyCode, list[Any]]:
         """Run the head alone, and return what would cross."""
@@ -158,16 +176,19 @@ class Attachment:
             return reached.args
         raise SplitError("The model has no cut.")
 
-    def _through(self, arguments: dict[str, Any], cross: Cross) -> Any:
+    def _prepare(self) -> None:
         self._guard.check()
         if self._is_training():
             self._check_unthawed()
         for module in self._still:
             module.training = False
+
+    def _through(self, arguments: dict[str, Any], cross: Cross) -> Any:
+        self._prepare()
         self._in_a_pass = True
         try:
             with holding(None):
-                return self.program.run(self._modules, self._forward, arguments, cross, self.stream)
+                return self.program.run(self.modules, self._forward, arguments, cross, self.stream)
         finally:
             self._in_a_pass = False
 

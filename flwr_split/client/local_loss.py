@@ -23,8 +23,7 @@ class LocalLossAttachment(Attachment):
     def _run(self, arguments: dict[str, Any], **extra: Any) -> Any:
         if not self._is_training():
             return super()._run(arguments, **extra)
-        if self.feed.selection:
-            self.feed.check_inputs(arguments)
+        self._check_inputs(arguments)
         labels = self.feed.labels()
         variant, crossing = self._head(arguments)
         loss = {

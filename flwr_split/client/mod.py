@@ -1,8 +1,8 @@
-"""`split_mod`, `attach` and `prepare`: all that a ClientApp needs."""
+"""`split_mod`, `attach`, and the rest of what a ClientApp calls."""
 
 import logging
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, nullcontext
 from contextvars import ContextVar
 from typing import Any, TypeVar, cast
@@ -11,13 +11,16 @@ import torch
 from flwr.app import Context, Message, MessageType, RecordDict
 from flwr.common import log
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.utils.data import DataLoader, RandomSampler, SequentialSampler, Subset
 
 from flwr_split.client.attachment import Attachment
 from flwr_split.client.feed import Batches
+from flwr_split.client.overlap import MAX_IN_FLIGHT, train_on_server
 from flwr_split.client.site import Site
 from flwr_split.client.turn import LocalTurn, NetworkTurn, Turn
-from flwr_split.errors import SplitError, place_in_users_code
+from flwr_split.cut.recorded import RecordedProgram
+from flwr_split.errors import ConfigError, SplitError, place_in_users_code
 from flwr_split.flower import flowers_mods_in
 from flwr_split.hardware import using_threads
 from flwr_split.link import Invitation
@@ -124,6 +127,36 @@ def prepare(model: nn.Module, loader: "DataLoader[Any]", scorer: Scorer | None =
     )
     batches.dataset = Subset(dataset, batches.indices.tolist())
     return batches
+
+
+def train_pipelined(
+    model: nn.Module,
+    batches: Iterable[Sequence[Tensor]],
+    optimizer: Optimizer,
+    *,
+    loss: str = "cross-entropy",
+    in_flight: int = 1,
+    class_weights: list[float] | None = None,
+) -> float:
+    """Take a step for each batch of inputs and labels, and return the mean loss.
+
+    **The labels are sent**, and the server computes the "cross-entropy" or "mse", which halves
+    the round trips. With `in_flight` above 1 the client sends that many batches before it waits.
+    The body still learns from each batch at once, and the head `in_flight - 1` steps late.
+    """
+    attachment = current_attachment()
+    if attachment.model is not model:
+        raise SplitError("train_pipelined needs the model that attach returned.")
+    if loss not in ("cross-entropy", "mse") or in_flight not in range(1, MAX_IN_FLIGHT + 1):
+        raise ConfigError(
+            f"train_pipelined cannot take loss={loss!r} with in_flight={in_flight!r}: use "
+            f"'cross-entropy' or 'mse', and 1 to {MAX_IN_FLIGHT} batches."
+        )
+    if attachment.program.tail or not isinstance(attachment.program, RecordedProgram):
+        raise ConfigError("With a tail or a relayed model, compute the loss in your own loop.")
+    return train_on_server(
+        attachment, batches, optimizer, in_flight, nullcontext(), loss=loss, balance=class_weights
+    )
 
 
 def current_attachment() -> Attachment:

@@ -3,12 +3,13 @@
 import itertools
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from flwr_split.client.calls import Call
 from flwr_split.client.standins import GradientStandIn
 from flwr_split.cut import BodyCode
 from flwr_split.cut.inspection import device_of
@@ -45,46 +46,47 @@ class RemoteBody:
 
     def call(self, variant: BodyCode, activations: list[Any], **extra: Any) -> list[Any]:
         """Return the body's results. With `loss` and `labels`, the result is that loss."""
+        return self.start(variant, activations, **extra).results()
+
+    def start(self, variant: BodyCode, activations: list[Any], **extra: Any) -> "Call":
+        """Send activations without waiting for the results."""
         request = self._forward_request(variant, activations, extra)
         sent = find(activations, Tensor)
         tracked = [index for index, tensor in enumerate(sent) if tensor.requires_grad]
         if torch.is_grad_enabled():
             request |= {"call": next(self._call_numbers), "tracked": tracked}
-        self._variant = None  # Stays so if the request fails.
-        reply = self.request(request, device_of(activations))
+        posted = self.send(request, variant.exact)
         self._variant = variant
-        self.share = reply.get("share", 1.0) if "call" in request else self.share
-        for path, name in reply.get("assigned", ()):
-            self._hide(path, name)
-        if "tracked" not in reply:
-            return reply["activations"]
-        call = _Call(self, request["call"], reply)
-        self._open_calls.add(call.number)
-        weakref.finalize(call, self._unreachable.append, call.number)
-        # This leaf gets a gradient exactly when autograd accumulates into weights.
-        anchor = torch.empty(0, requires_grad=True)
-        anchor.register_post_accumulate_grad_hook(call.accumulate)
-        results = find(reply["activations"], Tensor)
-        outputs = [results[index] for index in reply["tracked"]]
-        linked = _Linked.apply(call, outputs, anchor, *(sent[index] for index in tracked))
-        by_identity = {id(output): new for output, new in zip(outputs, linked, strict=True)}
-        return replace(reply["activations"], Tensor, lambda t: by_identity.get(id(t), t))
+        inputs = [sent[index] for index in tracked]
+        call = Call(self, request.get("call"), posted, inputs, device_of(sent))
+        if call.number is not None:
+            self._open_calls.add(call.number)
+            weakref.finalize(call.exchange, self._unreachable.append, call.number)
+        return call
 
     def post(self, variant: BodyCode, activations: list[Any], **loss: Any) -> int:
-        """Have the body compute its gradients for a loss, without waiting; return the call."""
+        """Have the body compute its gradients for a loss, and never wait; return the call."""
         request = self._forward_request(variant, activations, loss)
         request["call"], self._variant = next(self._call_numbers), variant
-        with holding(None):
-            self._check_open().post(self._with_updates(request))
+        self.send(request, variant.exact, wanted=False)
         return request["call"]
 
-    def backward(self, call: int, gradients: list[Tensor | None], keep: bool) -> Message:
-        """Send the gradients of a call's results, and return the reply."""
+    def arrived(self, call: int | None, reply: Message) -> None:
+        """Take in what a forward pass has done on the server."""
+        if call is not None:
+            self.share = reply.get("share", 1.0)
+            if "tracked" not in reply:
+                self._open_calls.discard(call)
+        for path, name in reply.get("assigned", ()):
+            self._hide(path, name)
+
+    def start_backward(self, call: int, gradients: list[Tensor | None], keep: bool) -> int:
+        """Send the gradients of a call's results."""
         self.lost_gradients = (
             not self._has_gradient or self.weights[min(self._has_gradient)].grad is None
         )
         request = {"op": "backward", "call": call, "gradients": gradients}
-        return self.request(request | ({"keep": True} if keep else {}), device_of(gradients))
+        return self.send(request | ({"keep": True} if keep else {}))
 
     def accumulate(self, call: int, missed: list[int], finished: bool) -> None:
         """Add a call's gradients to those of the weights, but for the `missed` ones."""
@@ -136,8 +138,23 @@ class RemoteBody:
 
     def request(self, request: Message, device: torch.device | None = None) -> Message:
         """Send a request with the updates that are waiting, and return the reply."""
+        return self.reply(self.send(request), device)
+
+    def send(self, request: Message, exact: Collection[int] = (), wanted: bool = True) -> int:
+        """Send a request with the updates that are waiting, and return its number."""
         with holding(None):
-            reply = self._check_open().request(self._with_updates(request))
+            return self._check_open().post(self._with_updates(request), exact, wanted)
+
+    def reply(self, number: int, device: torch.device | None = None) -> Message:
+        """Wait for the reply to a request."""
+        try:
+            with holding(None):
+                reply = self._check_open().reply(number)
+        except SplitError:
+            self._variant = None  # The server may not have got as far as its form.
+            raise
+        if device is None or device.type == "cpu":
+            return reply
         return replace(reply, Tensor, lambda tensor: tensor.to(device))
 
     def flush(self) -> None:
@@ -177,42 +194,3 @@ class RemoteBody:
         if self._updates:
             request["updates"], self._updates = self._updates, []
         return request
-
-
-class _Call:
-    """A call of the body whose graph the server keeps for as long as this object lives."""
-
-    def __init__(self, body: RemoteBody, number: int, reply: Message) -> None:
-        self.body = body
-        self.number = number
-        # A server that computed the loss has run the backward pass already.
-        self._early: list[Tensor | None] | None = reply.get("gradients")
-        self._missed: list[int] = reply.get("missed", [])
-        self._finished = True
-
-    def backward(self, gradients: list[Tensor | None]) -> list[Tensor | None]:
-        if self._early is not None:
-            return self._early
-        keep = torch._C._autograd._get_current_graph_task_keep_graph()
-        reply = self.body.backward(self.number, gradients, keep)
-        self._missed, self._finished = reply.get("missed", []), not keep
-        return reply["gradients"]
-
-    def accumulate(self, _: Tensor) -> None:
-        self.body.accumulate(self.number, self._missed, self._finished)
-
-
-class _Linked(torch.autograd.Function):
-    """Puts the body's results into the client's autograd graph."""
-
-    @staticmethod
-    def forward(ctx: Any, call: _Call, outputs: list[Tensor], *_: Tensor) -> tuple[Tensor, ...]:
-        ctx.call = call
-        ctx.set_materialize_grads(False)
-        return tuple(outputs)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise SplitError("Second derivatives cannot cross the link: drop create_graph=True.")
-        return None, None, torch.empty(0), *ctx.call.backward(list(gradients))

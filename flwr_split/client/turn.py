@@ -1,5 +1,6 @@
 """A client's side of one turn."""
 
+import functools
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from flwr_split.cut import Program, check_model, follow_plan
 from flwr_split.cut.program import layout
 from flwr_split.errors import SplitError
 from flwr_split.flower import AwaitedArrays
-from flwr_split.link import Invitation, Link, LocalLink, Meter, NetworkLink
+from flwr_split.link import Invitation, Link, LocalLink, Meter, NetworkLink, Packer
 from flwr_split.messages import BODY, Receipt, Ticket, select
 from flwr_split.randomness import Stream, holding
 
@@ -58,9 +59,9 @@ class Turn:
         ticket, memory = self._ticket, dict(self._site.recall("classifier").to_torch_state_dict())
         kind: type[Attachment] = InStepAttachment if ticket.order == "step" else Attachment
         kind = LocalLossAttachment if ticket.local_loss else kind
-        self.attachment = kind(
-            model, program, self._link_for(program), self._stream, ticket, memory
-        )
+        link = self._link_for(program)
+        link.packer = Packer(ticket.codec, bool(program.tail), ticket.loop_seed)
+        self.attachment = kind(model, program, link, self._stream, ticket, memory)
 
     def finish(self, content: RecordDict, training: bool) -> None:
         """Complete the body's work, and put the turn's result where the server expects it."""
@@ -174,7 +175,8 @@ class LocalTurn(Turn):
         frozen = {key: t for key, t in ticket.frozen.items() if key not in ticket.digests}
         body = Body(program, frozen | self._body.to_torch_state_dict())
         self._session = Session(body, ticket.body_seed or 0, factory)
-        return LocalLink(self._session.answer, self._meter)
+        packer = Packer(ticket.codec, bool(program.tail), ticket.body_seed or 0)
+        return LocalLink(functools.partial(packer.answer, self._session.answer), self._meter)
 
     def _hand_in(self, content: RecordDict, head: ArrayRecord | None, weight: float) -> None:
         session = self._session

@@ -1,7 +1,7 @@
 """Turns a model into a head, a body and a tail. Knows nothing of Flower."""
 
 from flwr_split.cut.parts import Split, split
-from flwr_split.cut.planning import check_model, follow_plan, plan_cut
+from flwr_split.cut.planning import check_model, check_overlap, follow_plan, plan_cut
 from flwr_split.cut.program import BodyCode, Form, Program
 
 __all__ = [
@@ -10,6 +10,7 @@ __all__ = [
     "Program",
     "Split",
     "check_model",
+    "check_overlap",
     "follow_plan",
     "plan_cut",
     "split",

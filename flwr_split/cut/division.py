@@ -51,6 +51,10 @@ class Analysis:
             for changed in node.changes:
                 self.writes[self.memory[changed]].append(node)
         self._raw, self._side = self._follow_inputs()
+        self.learned: set[Node] = set()  # The nodes whose values depend on a weight.
+        for node in (node for node in graph.nodes if not node.reads_only_sizes):
+            if self._state[node] & self._weights or not self.learned.isdisjoint(node.inputs):
+                self.learned |= {node, *node.changes}
 
     def divide(self, cut: str | None, tail: str | None) -> Division:
         """Divide the graph. Without a cut, it is all head."""

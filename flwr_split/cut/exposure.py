@@ -86,7 +86,7 @@ class Exposure(TorchFunctionMode):
     def admit(self, value: Any) -> None:
         """Take in the body's results."""
         for tensor in find(value, Tensor):
-            self._add(tensor, Shown(from_input=True))
+            self._add(tensor, Shown(from_input=True, from_weights=True))
 
     def _of(self, tensor: Tensor) -> Shown:
         if isinstance(tensor, nn.Parameter):

@@ -13,7 +13,7 @@ from flwr_split.cut.recorded import RecordedProgram, Recording
 from flwr_split.cut.refusals import alternatives, title
 from flwr_split.cut.relayed import RelayedProgram
 from flwr_split.cut.routing import Routing
-from flwr_split.errors import CutError
+from flwr_split.errors import ConfigError, CutError
 
 
 def plan_cut(model: nn.Module, cut: str | None, tail: str | None, example: Any = None) -> Program:
@@ -82,6 +82,15 @@ class Survey:
         way = self._latest
         hint = " With a sample batch as example=, such code can be cut too." * way.obstacles
         return (alternatives(way.divide, way.names, cut, tail) + hint).strip()
+
+
+def check_overlap(program: Program, paced_otherwise: bool) -> None:
+    """Refuse micro-batches and batches in flight where they cannot work."""
+    if paced_otherwise or not (program.cut and isinstance(program, RecordedProgram)):
+        raise ConfigError(
+            "Micro-batches and batches in flight are not for sites in step, a local loss, or a "
+            "model that is uncut or relayed: leave both at 1."
+        )
 
 
 def check_model(model: object) -> None:

@@ -29,6 +29,8 @@ class BodyCode(ABC):
 
     form: Form
     digest: str | None = None
+    exact: Collection[int] = ()
+    """The positions of the crossing values that no weight has shaped: masks and positions."""
     has_blocks: bool
     """Whether it runs the user's modules as they are written."""
 

@@ -37,6 +37,7 @@ class Variant(BodyCode):
         self.head = Stage(head, division.up + for_client, self._channels_last)
         self.body = Stage(body, division.down, self._channels_last)
         self.tail = Stage(tail, nodes_in(graph.output), self._channels_last)
+        self.exact = [i for i, node in enumerate(division.up) if node not in analysis.learned]
         self.has_blocks = self.body.has_blocks
         self._inputs = [node for node in head if node.kind == "input"]
         self._kept = {node.index for node in for_client}

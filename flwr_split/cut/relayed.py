@@ -206,7 +206,9 @@ class _Relay:
         """Make the trip, and turn the placeholders that are wanted into what came back."""
         form = {"eval": self._modes, "trip": [self._mode, self._number], "calls": self._calls}
         self._crossing = True
-        results = self._cross(_TripCode(form, trip), list(self._sent.values()))
+        code, sent = _TripCode(form, trip), list(self._sent.values())
+        code.exact = [i for i, t in enumerate(sent) if not self._exposure.of(t).from_weights]
+        results = self._cross(code, sent)
         arrived = dict(zip(map(tuple, trip["wanted"]), results, strict=True))
         self._exposure.admit(results)
         for place, placeholder in self._placeholders.items():

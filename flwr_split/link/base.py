@@ -2,14 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Protocol
 
 from flwr_split.errors import SplitError
 from flwr_split.link.frames import Frame, Message, decode, encode
 from flwr_split.link.meter import Meter
+from flwr_split.link.packing import Packer
 
-MAX_UNANSWERED = 16
+MAX_UNANSWERED = 64
 
 
 class Endpoint(Protocol):
@@ -25,21 +26,35 @@ class Endpoint(Protocol):
 class Link(ABC):
     """The client's end. Replies come in the order of their requests."""
 
-    _unanswered = 0
+    def __init__(self) -> None:
+        self.packer = Packer()
+        self._sent = self._received = 0
+        self._wanted: dict[int, Message | None] = {}
 
     def request(self, message: Message) -> Message:
         """Send a message and return the reply."""
-        self.post(message)
-        while self._unanswered > 1:
-            self._next_reply()
-        return self._next_reply()
+        return self.reply(self.post(message))
 
-    def post(self, message: Message) -> None:
-        """Send a message without waiting. If it fails, a later call raises."""
-        if self._unanswered >= MAX_UNANSWERED:
+    def post(self, message: Message, exact: Collection[int] = (), wanted: bool = True) -> int:
+        """Send a message without waiting, and return its number.
+
+        `exact` has the positions of activations that bypass the codec. If a message whose reply
+        is not `wanted` fails, a later call raises.
+        """
+        if self._sent - self._received >= MAX_UNANSWERED:
             self._next_reply()
-        self._send(encode(message))
-        self._unanswered += 1
+        self._send(encode(self.packer.request(message, exact)))
+        self._sent += 1
+        if wanted:
+            self._wanted[self._sent] = None
+        return self._sent
+
+    def reply(self, number: int) -> Message:
+        """Wait for the reply to a message."""
+        while (reply := self._wanted[number]) is None:
+            self._next_reply()
+        del self._wanted[number]
+        return self.packer.unpack(_checked(reply))
 
     @abstractmethod
     def close(self) -> None:
@@ -51,18 +66,26 @@ class Link(ABC):
     @abstractmethod
     def _receive(self) -> Frame: ...
 
-    def _next_reply(self) -> Message:
-        self._unanswered -= 1
+    def _next_reply(self) -> None:
         reply = decode(self._receive())
-        if "error" in reply:
-            raise SplitError(reply["error"])
-        return reply
+        self._received += 1
+        if self._received in self._wanted:
+            self._wanted[self._received] = reply
+        else:
+            _checked(reply)
+
+
+def _checked(reply: Message) -> Message:
+    if "error" in reply:
+        raise SplitError(reply["error"])
+    return reply
 
 
 class LocalLink(Link):
     """A link to a function in this process. Frames are made and metered, but copy nothing."""
 
     def __init__(self, answer: Callable[[Message], Message], meter: Meter) -> None:
+        super().__init__()
         self._answer = answer
         self._meter = meter
         self._replies: deque[Frame] = deque()

@@ -19,6 +19,8 @@ from flwr_split.errors import LinkError
 
 Message = dict[str, Any]
 
+MAX_FRAME_BYTES = 2**31 - 1
+
 _LENGTH_BYTES = 4
 _DTYPES = {
     name: getattr(torch, name)
@@ -28,6 +30,17 @@ _DTYPES = {
     )
 }
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+
+
+@dataclass
+class Packed:
+    """A tensor as a codec has left it."""
+
+    dtype: torch.dtype
+    shape: list[int]
+    order: list[int]  # See `memory_order`.
+    coarse: bool  # Whether it is the turn's codec, and not 16 bits.
+    parts: list[Tensor]
 
 
 @dataclass(frozen=True)
@@ -83,11 +96,13 @@ def _encode(value: Any, tensors: list[Tensor]) -> Any:
         return value
     if isinstance(value, Tensor) and value.dtype in _DTYPE_NAMES and not value.is_sparse:
         tensors.append(value.detach())
-        return {"tensor": [_DTYPE_NAMES[value.dtype], list(value.shape), _memory_order(value)]}
+        return {"tensor": [_DTYPE_NAMES[value.dtype], list(value.shape), memory_order(value)]}
     if isinstance(value, torch.dtype):
         return {"dtype": _DTYPE_NAMES[value]}
     if isinstance(value, torch.Size):
         return {"size": list(value)}
+    if isinstance(value, Packed):
+        return {"packed": _encode(list(vars(value).values()), tensors)}
     if isinstance(value, np.generic):
         return value.item()
     if type(value) is list:
@@ -114,6 +129,8 @@ def _decode(value: Any, tensors: Iterator[Tensor]) -> Any:
             return torch.Size(size)
         case {"tuple": list(items)}:
             return tuple(_decode(items, tensors))
+        case {"packed": [{"dtype": _}, list(), list(), bool(), list()] as fields}:
+            return Packed(*_decode(fields, tensors))
         case {"dict": dict(items)}:
             return {key: _decode(item, tensors) for key, item in items.items()}
         case dict():
@@ -125,14 +142,14 @@ def _tensor_specs(value: Any) -> Iterator[list[Any]]:
     match value:
         case {"tensor": spec}:
             yield spec
-        case list(items) | {"tuple": list(items)}:
+        case list(items) | {"tuple": list(items)} | {"packed": list(items)}:
             for item in items:
                 yield from _tensor_specs(item)
         case {"dict": dict(items)}:
             yield from _tensor_specs(list(items.values()))
 
 
-def _memory_order(tensor: Tensor) -> list[int]:
+def memory_order(tensor: Tensor) -> list[int]:
     """Return the dimensions from outermost to innermost, so that channels-last stays so."""
     if tensor.is_contiguous() or 0 in tensor.stride():
         return list(range(tensor.dim()))
@@ -140,7 +157,7 @@ def _memory_order(tensor: Tensor) -> list[int]:
 
 
 def _buffer(tensor: Tensor) -> Any:
-    flat = tensor.permute(_memory_order(tensor)).resolve_conj().contiguous().cpu().reshape(-1)
+    flat = tensor.permute(memory_order(tensor)).resolve_conj().contiguous().cpu().reshape(-1)
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data
 
 

@@ -14,11 +14,10 @@ import grpc
 
 from flwr_split.errors import ConfigError, LinkError, one_line
 from flwr_split.link.base import Endpoint, Link
-from flwr_split.link.frames import Frame, encode
+from flwr_split.link.frames import MAX_FRAME_BYTES, Frame, encode
 from flwr_split.link.tls import SERVER_NAME, make_certificate
 
 DEFAULT_ADDRESS = "127.0.0.1:0"
-MAX_FRAME_BYTES = 2**31 - 1
 CONNECT_SECONDS = 20
 
 _SERVICE, _METHOD = "flwr_split.v1.Link", "Turn"
@@ -127,6 +126,7 @@ class NetworkLink(Link):
     """A link to the endpoint that an invitation leads to."""
 
     def __init__(self, invitation: Invitation) -> None:
+        super().__init__()
         self._address = invitation.address
         options = [*_OPTIONS, ("grpc.ssl_target_name_override", SERVER_NAME)]
         options.append(("grpc.enable_http_proxy", int(not is_loopback(self._address))))

@@ -47,6 +47,8 @@ class Setup:
     heads: str
     selection: Selection | None
     local_loss: bool
+    codec: str
+    micro_batches: int
 
     @property
     def returns(self) -> list[str]:
@@ -183,6 +185,8 @@ class _Round:
             "frozen": {} if hosted else engine.frozen.tensors,
             "selection": vars(setup.selection) if training and setup.selection else None,
             "local_loss": training and setup.local_loss,
+            "codec": setup.codec,
+            "micro_batches": setup.micro_batches,
         }
 
     def run(self, timeout: float) -> Outcome:
@@ -240,7 +244,7 @@ class _Round:
         invitation = None
         if self._host:
             self._invitations.append(
-                self._engine.link().invite(self._host.endpoint(turn, body_seed))
+                self._engine.link().invite(self._host.endpoint(turn, body_seed, setup.codec))
             )
             invitation = dataclasses.asdict(self._invitations[-1])
             del content[setup.arrays_key]

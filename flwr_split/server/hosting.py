@@ -11,7 +11,7 @@ from flwr_split.body import Body, OptimizerFactory, Session
 from flwr_split.cut import Program
 from flwr_split.errors import LinkError, one_line
 from flwr_split.hardware import device_for, using_threads
-from flwr_split.link import Frame, Message, decode, encode
+from flwr_split.link import Frame, Message, Packer, decode, encode
 from flwr_split.server.frozen import FrozenPart
 from flwr_split.server.joining import Joiner, joiner_for, stands_alone
 from flwr_split.server.lanes import LaneState, Turn
@@ -30,15 +30,15 @@ class Host:
     _bodies: dict[LaneState, Body] = field(default_factory=dict)
     _steps: dict[LaneState, "_Step"] = field(default_factory=dict)
 
-    def endpoint(self, turn: Turn, seed: int) -> "HostedTurn":
+    def endpoint(self, turn: Turn, seed: int, codec: str) -> "HostedTurn":
         """Return the server's end of a turn."""
-        lane = turn.lane
+        lane, packer = turn.lane, Packer(codec, bool(self.program.tail), seed)
         if lane.order != "step":
-            return HostedTurn(self, turn, seed)
+            return HostedTurn(self, turn, packer, seed)
         if lane not in self._steps:
             session = Session(self.body_for(lane), seed, self.factory)
             self._steps[lane] = _Step(joiner_for(session))
-        return _TurnInStep(self, turn, self._steps[lane])
+        return _TurnInStep(self, turn, packer, self._steps[lane])
 
     def body_for(self, lane: LaneState) -> Body:
         """Return a fresh copy of the lane's body, or the one its clients use together."""
@@ -55,7 +55,8 @@ class Host:
 class HostedTurn:
     """The endpoint of one turn: makes the client wait for its place, then serves the body."""
 
-    def __init__(self, host: Host, turn: Turn, seed: int = 0) -> None:
+    def __init__(self, host: Host, turn: Turn, packer: Packer, seed: int = 0) -> None:
+        self._packer = packer
         self._host = host
         self._turn = turn
         self._lane = turn.lane
@@ -75,7 +76,7 @@ class HostedTurn:
             return encode(step(message))
         self._wait_until_due()
         with using_threads(self._host.threads):
-            reply = encode(self._answer(message))
+            reply = encode(self._packer.answer(self._answer, message))
         self._turn.meter.count(request, reply)
         return reply
 
@@ -145,8 +146,8 @@ class _Step:
 class _TurnInStep(HostedTurn):
     """Answers a request once every site that is still in the lane has made its own."""
 
-    def __init__(self, host: Host, turn: Turn, step: _Step) -> None:
-        super().__init__(host, turn)
+    def __init__(self, host: Host, turn: Turn, packer: Packer, step: _Step) -> None:
+        super().__init__(host, turn, packer)
         self._step = step
 
     def _answer(self, request: Message) -> Message:

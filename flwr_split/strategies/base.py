@@ -16,9 +16,10 @@ from flwr.serverapp.strategy import FedAvg, Result, Strategy
 from torch import nn
 
 from flwr_split.body import OptimizerFactory, name_factory
-from flwr_split.cut import Program, plan_cut
+from flwr_split.cut import Program, check_overlap, plan_cut
 from flwr_split.errors import ConfigError, SplitError, make_folder
 from flwr_split.hardware import cores
+from flwr_split.link import Packer
 from flwr_split.link.network import DEFAULT_ADDRESS, check_addresses
 from flwr_split.messages import select
 from flwr_split.randomness import derive_seed
@@ -46,7 +47,11 @@ class SplitStrategy(FedAvg):
     aggregator : Strategy, optional
         A Flower strategy that combines the lanes' models. By default FedAvg.
     codec : str
-        How tensors are encoded on the link. "none" is exact.
+        How activations and gradients travel: "none" (exact), "fp16", "bf16", "int8" down to
+        "int2", "topk:0.1", "compact", or a `Codec` of yours as "package.module:Class".
+    micro_batches : int
+        Each batch crosses in this many parts, so that computing and sending overlap. That is
+        exact for models without batch statistics.
     selection : str or callable, optional
         Clients train on some of their samples only: those chosen by "balanced", "random",
         "entropy", "least-confidence" or a scorer of yours. Giving only a budget means "balanced".
@@ -82,6 +87,7 @@ class SplitStrategy(FedAvg):
     heads = "sent"
     """Heads are "sent" between server and clients, "private" to each site, or "frozen"."""
 
+    in_step = False
     local_loss = False
 
     def __init__(
@@ -94,6 +100,7 @@ class SplitStrategy(FedAvg):
         optimizer: OptimizerFactory | None = None,
         aggregator: Strategy | None = None,
         codec: str = "none",
+        micro_batches: int = 1,
         selection: str | Scorer | None = None,
         selection_budget: float | None = None,
         selection_trim: float = 0.0,
@@ -107,8 +114,7 @@ class SplitStrategy(FedAvg):
         **sampling: Any,
     ) -> None:
         super().__init__(**sampling)
-        if codec != "none":
-            raise ConfigError(f"There is no codec {codec!r}: use 'none'.")
+        Packer(str(codec))  # Refuses a wrong name.
         if optimizer is not None and not callable(optimizer):
             raise ConfigError(
                 "optimizer= takes a function of the body's parameters, such as "
@@ -133,6 +139,10 @@ class SplitStrategy(FedAvg):
         self.seed = seed
         self.latest: dict[str, Outcome] = {}
         self._program = plan_cut(model, cut, tail, example)
+        if type(micro_batches) is not int or micro_batches < 1:
+            raise ConfigError(f"micro_batches={micro_batches!r} is not a count: give 1 or more.")
+        if micro_batches > 1:
+            check_overlap(self._program, self.local_loss or self.in_step)
         if cut:
             frozen = [key for key, weight in model.named_parameters() if not weight.requires_grad]
             self._program.freeze(frozen + self._program.head_weights * (self.heads == "frozen"))
@@ -148,6 +158,8 @@ class SplitStrategy(FedAvg):
             self.heads,
             chosen,
             self.local_loss,
+            codec,
+            micro_batches,
         )
         self._minimum = max((v for k, v in sampling.items() if k.startswith("min_")), default=None)
         self._round = 0

@@ -22,6 +22,8 @@ class MultiSite(SplitStrategy):
     The other arguments are those of `SplitStrategy`.
     """
 
+    in_step = True
+
     def __init__(
         self,
         model: nn.Module,

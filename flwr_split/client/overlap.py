@@ -1,0 +1,128 @@
+"""Keeps client, link and server busy at once: with micro-batches, and with batches in flight."""
+
+import itertools
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from flwr_split.cut.recorded import RecordedProgram
+from flwr_split.errors import SplitError
+from flwr_split.nested import find, replace
+from flwr_split.randomness import holding
+
+if TYPE_CHECKING:
+    from flwr_split.client.attachment import Attachment
+
+MAX_IN_FLIGHT = 16
+
+
+class Flight:
+    """A batch whose head has run, part by part, and whose activations are on their way."""
+
+    def __init__(self, attachment: "Attachment", arguments: dict[str, Any], **loss: Any) -> None:
+        self._attachment, self._has_loss = attachment, bool(loss)
+        program, modules = cast(RecordedProgram, attachment.program), attachment.modules
+        self.size = len(find(arguments, Tensor)[0])
+        # BatchNorm needs two samples.
+        count = max(1, min(attachment.micro_batches, self.size // 2))
+        self._ends = [self.size * part // count for part in range(count + 1)]
+        self._parts = []
+        for start, end in itertools.pairwise(self._ends):
+            own, extra = (self._rows(value, start, end) for value in (arguments, loss))
+            if loss and count > 1:
+                extra["part"] = (end - start) / self.size
+            with holding(None):
+                variant = program.variant_for(modules, own)
+                crossing, kept = variant.run_head(modules, own, attachment.stream)
+            self._parts.append((variant, kept, attachment.body.start(variant, crossing, **extra)))
+
+    def train_body_now(self) -> None:
+        """Let the body have its gradients, which the server has computed, before they return."""
+        for _, _, call in self._parts:
+            call.exchange.accumulate()
+            call.exchange.accumulated = True
+
+    def land(self) -> Any:
+        """Wait for the body, run the tail, and return the whole batch's output."""
+        modules, stream = self._attachment.modules, self._attachment.stream
+        with holding(None):
+            outputs = [
+                variant.run_tail(modules, call.results(), kept, stream)
+                for variant, kept, call in self._parts
+            ]
+        if self._has_loss or len(outputs) == 1:
+            return sum(outputs[1:], outputs[0])
+        joined = map(self._joined, *(find(output, Tensor) for output in outputs))
+        return replace(outputs[0], Tensor, lambda _: next(joined))
+
+    def _rows(self, value: Any, start: int, end: int) -> Any:
+        return replace(value, Tensor, lambda t: t[start:end] if t.shape[:1] == (self.size,) else t)
+
+    def _joined(self, *parts: Tensor) -> Tensor:
+        sizes = [(end - start,) for start, end in itertools.pairwise(self._ends)]
+        if [part.shape[:1] for part in parts] != sizes:
+            raise SplitError(
+                f"The model returns shape {tuple(parts[0].shape)} for {sizes[0][0]} samples, so "
+                "its micro-batches cannot be joined: put the batch first, or drop micro_batches."
+            )
+        return torch.cat(parts)
+
+
+def train_on_server(
+    attachment: "Attachment",
+    batches: Iterable[Sequence[Tensor]],
+    optimizer: Optimizer,
+    in_flight: int,
+    autocast: AbstractContextManager[Any],
+    **loss: Any,
+) -> float:
+    """Take a step for each batch with the loss on the server, and return its mean."""
+    device = attachment.device
+    on_device = ((inputs.to(device), labels.to(device)) for inputs, labels in batches)
+    total, samples = torch.zeros((), device=device), 0
+    optimizer.zero_grad()
+    for mean, size in _losses(attachment, on_device, in_flight, autocast, loss):
+        if size:
+            mean.backward()
+            total.add_(mean.detach(), alpha=size)
+            samples += size
+        optimizer.step()
+        optimizer.zero_grad()
+    return total.item() / max(1, samples)
+
+
+def _losses(
+    attachment: "Attachment",
+    batches: Iterable[tuple[Tensor, Tensor]],
+    in_flight: int,
+    autocast: AbstractContextManager[Any],
+    loss: dict[str, Any],
+) -> Iterator[tuple[Tensor, int]]:
+    """Yield what each step learns from. Until the first reply, the body alone learns."""
+    if in_flight == 1:
+        for inputs, labels in batches:
+            with autocast:
+                mean = attachment.loss_on_server(inputs, labels=labels, **loss)
+            yield mean, len(labels)
+        return
+    flying = deque[Flight]()
+    for inputs, labels in batches:
+        with autocast, torch.autograd.graph.saved_tensors_hooks(_stashed, lambda tensor: tensor):
+            flying.append(attachment.launch({"0": inputs}, labels=labels, **loss))
+        flying[-1].train_body_now()
+        if len(flying) < in_flight:
+            yield torch.zeros(()), 0
+        else:
+            yield flying[0].land(), flying.popleft().size
+    yield from ((flight.land(), flight.size) for flight in flying)
+
+
+def _stashed(tensor: Tensor) -> Tensor:
+    """Keep a weight as the forward pass saw it, since later steps come before its backward pass."""
+    is_weight = isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter)
+    return tensor.detach().clone() if is_weight else tensor.detach()

@@ -1,0 +1,126 @@
+"""Decides which of a turn's tensors pass through which codec."""
+
+import math
+import random
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flwr_split.errors import LinkError
+from flwr_split.link.codecs import BFloat16, Codec, Float16, find_codec
+from flwr_split.link.frames import MAX_FRAME_BYTES, Message, Packed, memory_order
+from flwr_split.nested import replace
+
+_KINDS = ("activations", "gradients")
+_FEWEST_VALUES = 64
+_MASKED = 1e4  # Additive masks are at least this far below zero.
+_NOISE_SHIFTS = 1 << 14
+
+
+class Packer:
+    """One end's side of a codec. `name` may give one for each kind, as in "int8/int4".
+
+    Evaluation, and the model's outputs, never get less than 16 bits.
+    """
+
+    def __init__(self, name: str = "none", has_tail: bool = False, seed: int = 0) -> None:
+        first, slash, second = name.partition("/")
+        codecs = map(find_codec, (first, second if slash else first))
+        self._coarse = dict(zip(_KINDS, codecs, strict=True))
+        self._fine = {
+            kind: codec if isinstance(codec, BFloat16 | None) else Float16()
+            for kind, codec in self._coarse.items()
+        }
+        self._is_lossy = any(self._coarse.values())
+        self._has_tail = has_tail
+        self._random = random.Random(seed)
+        self._pool = torch.empty(0)
+
+    def request(self, request: Message, exact: Collection[int] = ()) -> Message:
+        """Pack a client's request, but for the activations at the `exact` positions."""
+        if not self._is_lossy:
+            return request
+        return self._pack(request, ("call" in request, self._has_tail), exact)
+
+    def answer(self, serve: Callable[[Message], Message], request: Message) -> Message:
+        """Return the packed reply to a packed request."""
+        if not self._is_lossy:
+            return serve(request)
+        return self._pack(serve(self.unpack(request)), ("call" in request and self._has_tail, True))
+
+    def unpack(self, message: Message) -> Message:
+        """Return a message with its tensors restored."""
+        for kind in _KINDS if self._is_lossy else ():
+            if kind in message:
+                message[kind] = replace(message[kind], Packed, lambda p: self._restore(p, kind))  # noqa: B023
+        return message
+
+    def _pack(
+        self, message: Message, coarse: tuple[bool, bool], exact: Collection[int] = ()
+    ) -> Message:
+        message = dict(message)
+        for kind, is_coarse in zip(_KINDS, coarse, strict=True):
+            if kind in message:
+                message[kind] = [
+                    value if place in exact else self._shrink_all(value, kind, is_coarse)
+                    for place, value in enumerate(message[kind])
+                ]
+        return message
+
+    def _shrink_all(self, value: Any, kind: str, coarse: bool) -> Any:
+        codec = self._codec(kind, coarse)
+
+        def shrink(tensor: Tensor) -> Tensor | Packed:
+            if not codec or not tensor.is_floating_point() or tensor.numel() < _FEWEST_VALUES:
+                return tensor
+            values = tensor.detach().float()
+            if _must_stay(values, kind):
+                return tensor
+            order = memory_order(tensor)
+            parts = codec.encode(
+                values, self._noise(values, order) if kind == "gradients" else None
+            )
+            if sum(part.nbytes for part in parts) >= tensor.nbytes:
+                return tensor
+            return Packed(tensor.dtype, list(tensor.shape), order, coarse, parts)
+
+        return replace(value, Tensor, shrink)
+
+    def _restore(self, packed: Packed, kind: str) -> Tensor:
+        codec = self._codec(kind, packed.coarse)
+        if not codec or not 0 < math.prod(packed.shape) * packed.dtype.itemsize <= MAX_FRAME_BYTES:
+            raise LinkError("A frame is malformed: it packs a tensor that it should not.")
+        values = codec.decode(packed.parts, torch.Size(packed.shape))
+        restored = torch.empty_permuted(
+            packed.shape, packed.order, dtype=packed.dtype, device=values.device
+        )
+        return restored.copy_(values)
+
+    def _codec(self, kind: str, coarse: bool) -> Codec | None:
+        return (self._coarse if coarse else self._fine)[kind]
+
+    def _noise(self, like: Tensor, order: list[int]) -> Tensor:
+        """Return a random window of one pool, which costs far less than new draws."""
+        count = like.numel()
+        if len(self._pool) < count + _NOISE_SHIFTS:
+            generator = torch.Generator().manual_seed(self._random.getrandbits(63))
+            self._pool = torch.rand(count + _NOISE_SHIFTS, generator=generator)
+        self._pool = self._pool.to(like.device)
+        window = self._pool.narrow(0, self._random.randrange(_NOISE_SHIFTS), count)
+        places = sorted(range(len(order)), key=order.__getitem__)
+        return window.view([like.shape[dim] for dim in order]).permute(places)
+
+
+def _must_stay(values: Tensor, kind: str) -> bool:
+    """Whether a tensor has overflowed, is a mask, or has had one added."""
+    low, high = values.amin().item(), values.amax().item()
+    if not math.isfinite(high - low):
+        return True
+    if kind == "gradients":
+        return False
+    if low <= -_MASKED:
+        return True
+    glimpse = values[(0,) * (values.dim() - 1)]
+    return low < high and all(((part == low) | (part == high)).all() for part in (glimpse, values))
