@@ -1,6 +1,7 @@
 """What training loops do with an attached model gives the unsplit result, or raises."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -376,3 +377,39 @@ def test_flowers_size_mods_change_nothing(place, link):
     mods = {place: [message_size_mod, arrays_size_mod]}
     got = weights(SplitLearning(make_net(), "pool", **link), SIZES, 1, **mods)
     assert_same(got, plain([0], SIZES))
+
+
+SETTINGS = SimpleNamespace(temperature=1.0)
+
+
+class Tempered(nn.Module):
+    by_class = 1.0
+
+    def __init__(self):
+        super().__init__()
+        self.head, self.body = nn.Linear(192, 7), nn.Linear(7, 5)
+
+    def forward(self, x):
+        scale = self.by_class * getattr(self, "by_default", 1.0) * SETTINGS.temperature
+        return self.body(self.head(x.flatten(1))) / scale
+
+
+@pytest.mark.parametrize(
+    ("holder", "name"),
+    [(None, "by_class"), (Tempered, "by_class"), (None, "by_default"), (SETTINGS, "temperature")],
+)
+def test_a_constant_from_outside_the_module_is_never_stale(holder, name, monkeypatch):
+    def make():
+        return Tempered().double()
+
+    loop = loop_with(before=lambda model: monkeypatch.setattr(holder or model, name, 0.2, False))
+    with pytest.raises(SplitError, match=f"'{name}' was changed"):
+        weights(SplitLearning(make(), "head"), SIZES, make=make, loop=loop)
+
+
+def test_a_compiled_model_trains_as_unsplit():
+    def loop(model, data):
+        sgd_loop(torch.compile(model, backend="eager"), data)
+
+    got = weights(SplitLearning(make_net(), "pool"), (8,), 1, loop=loop)
+    assert_same(got, plain([0], (8,)))

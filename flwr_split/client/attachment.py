@@ -37,7 +37,8 @@ class _Forward:
         self._run = run
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._run(name_arguments(args, kwargs))
+        run = torch.compiler.disable(self._run) if torch.compiler.is_compiling() else self._run
+        return run(name_arguments(args, kwargs))
 
 
 def is_attached(model: nn.Module) -> bool:

@@ -1,6 +1,6 @@
 """Chooses and paces a turn's batches, and keeps what that takes from round to round."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -49,7 +49,7 @@ class Feed:
         everything = read(list(torch.arange(count).split(size)))
         if scorer:
             return self._by_scores(selection, scorer, everything)
-        return selection.balanced(torch.cat([_as_pair(batch)[1] for batch in everything]).cpu())
+        return selection.balanced(torch.cat(list(map(_labels_of, everything))).cpu())
 
     def require_batch(self) -> Any:
         """Return the current batch, or say what the loop lacks."""
@@ -169,6 +169,12 @@ class Batches:
         self._feed.current = None
 
 
+def _labels_of(batch: Any) -> Tensor:
+    if isinstance(batch, Mapping) and (keys := batch.keys() & {"label", "labels"}):
+        batch = (None, batch[min(keys)])
+    return _as_pair(batch)[1]
+
+
 def _as_pair(batch: Any) -> tuple[Any, Tensor]:
     if isinstance(batch, dict) and len(batch) == 2:  # As Flower's examples have them.
         batch = [batch[key] for key in sorted(batch, key=lambda key: key in ("label", "labels"))]
@@ -178,5 +184,6 @@ def _as_pair(batch: Any) -> tuple[Any, Tensor]:
             return inputs, labels.long()
     raise SplitError(
         "Selection and LocalLoss are for classification: have the loader yield (inputs, labels), "
-        "with one class number for each sample."
+        "with one class number for each sample. Only the rules balanced and random take other "
+        "dict batches."
     )

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from flwr_split.client.standins import StandIn
 from flwr_split.cut import Program
 from flwr_split.cut.graph import Attribute, count_hooks, hook_tables
-from flwr_split.cut.inspection import attributes, freeze
+from flwr_split.cut.inspection import attributes, freeze, is_layer
 from flwr_split.errors import SplitError
 
 
@@ -22,11 +22,15 @@ class Guard:
         self._tensors: dict[Attribute, tuple[Tensor, int, Tensor]] = {}
         self._hooks: list[tuple[str, list[dict[int, Any]], int]] = []
         self._hidden: list[tuple[nn.Module, str, Any]] = []
+        self._outside, self._names = program.outside, program.names_read
+        self._tables: list[tuple[str, dict[str, Any], set[str]]] = []
         for path, module in modules.items():
             if path in program.client_modules:
                 continue
             for table in (module._modules, module._parameters):
                 self._same |= {Attribute(path, n): (table, value) for n, value in table.items()}
+            if not is_layer(module):
+                self._tables.append((path, vars(module), set(vars(module))))
             if path:  # The model's own hooks still run.
                 self._hooks.append((path, hook_tables(module), count_hooks(module)))
             for name, value in attributes(module).items():
@@ -48,6 +52,11 @@ class Guard:
             for place in suspects + self._mutable
             if place not in self._equal or freeze(self._value(place)) != self._equal[place]
         ]
+        changed += [name for table, name, value in self._outside if table.get(name) != value]
+        for path, table, known in self._tables:
+            added = table.keys() - known if len(table) > len(known) else ()
+            places = (Attribute(path, name) for name in added if name in self._names)
+            changed += [p.key for p in places if p not in self._same and p.name != "forward"]
         hooked = ((path, count) for path, tables, count in self._hooks if count or any(tables))
         changed += [path for path, count in hooked if count_hooks(self._modules[path]) != count]
         for place, (tensor, version, values) in self._tensors.items():

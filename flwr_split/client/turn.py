@@ -137,10 +137,12 @@ class Turn:
         if self.attachment:
             self.attachment.check_frozen()
             keys = self.attachment.program.client_keys
-        if len(records) != 1 or not set(self.head) <= set(records[0]) <= set(keys):
+        given = {key for record in records for key in record}
+        odd = sorted(given.difference(keys)) or sorted(set(self.head) - given)
+        if len(records) != 1 or odd:
             raise SplitError(
                 "The reply needs exactly one ArrayRecord, made from the attached model's "
-                "state_dict()."
+                f"state_dict(){f': they disagree on {odd[0]!r}' if odd else ''}."
             )
         return select(records[0], [key for key in keys if key in records[0]])
 

@@ -55,11 +55,17 @@ class Analysis:
         for node in (node for node in graph.nodes if not node.reads_only_sizes):
             if self._state[node] & self._weights or not self.learned.isdisjoint(node.inputs):
                 self.learned |= {node, *node.changes}
+        self._leads_to_weights: set[Node] = set()
+        for node in reversed(graph.nodes):
+            written = (self.memory[changed] for changed in node.changes)
+            if self._state[node] & self._weights or self._leads_to_weights & {node, *written}:
+                self._leads_to_weights |= {node, *node.inputs, self.memory[node]}
 
     def divide(self, cut: str | None, tail: str | None) -> Division:
         """Divide the graph. Without a cut, it is all head."""
         nodes = self.graph.nodes
         head_end, tail_start = self.calls.window(cut, tail, len(nodes))
+        tail_start = self._start_of_loss(nodes[head_end:tail_start], tail_start)
         stage: dict[Node, int] = {}
         for node in nodes:
             stage[node] = (node.index >= head_end) + (node.index >= tail_start)
@@ -95,6 +101,17 @@ class Analysis:
         state = (body_state, client_state, tail_state)
         return Division((head, body, rest), up, down, changed, *state, side)
 
+    def _start_of_loss(self, body: list[Node], end: int) -> int:
+        """Keep on the client the use of a mask that no layer follows: it may well be a label."""
+        for place, node in enumerate(body):
+            if self._side[node] and not (
+                node in self._leads_to_weights or self._can_run_early(node)
+            ):
+                if any(self._state[later] for later in body[place:]):
+                    raise CutError(leak_of(n.removeprefix("a mask of ") for n in self._side[node]))
+                return node.index
+        return end
+
     def _state_in(
         self, attributes: Iterable[Attribute], owner: nn.Module | None = None
     ) -> set[str]:
@@ -104,11 +121,13 @@ class Analysis:
         return {self._keys[id(tensor)] for tensor in tensors if id(tensor) in self._keys}
 
     def _can_run_early(self, node: Node) -> bool:
-        """Sizes are taken where the tensor is, so that it need not travel for them."""
+        """Sizes and masks are taken where the tensor is, so that it need not travel for them."""
         if node.attributes or self.writes.get(node):
             return False
         if node.name == "getitem" and isinstance(node.args[1], str):
             return True
+        if node.name in ("eq", "ne") and node not in self.learned:
+            return not any(self.writes.get(self.memory[source]) for source in node.inputs)
         reshaped = (w.name.endswith("_") for s in node.inputs for w in self.writes.get(s, ()))
         return node.reads_only_sizes and not any(reshaped)
 

@@ -14,7 +14,7 @@ from flwr_split.cut.graph import BORROWS, SHAPED_LIKE, function_name
 from flwr_split.nested import find
 
 MAY_CROSS = re.compile(
-    r"(\w+_)?(masks?|lens|lengths|positions|(position|pos|token_type)_ids)"
+    r"(?!(gt|label|seg|start|end)_)(\w+_)?(masks?|lens|lengths|positions|(position|pos|token_type)_ids)"
     r"|seq_len|cache_position|num_items_in_batch"
 )
 MIXES_IN_WEIGHTS = re.compile(  # Not elementwise arithmetic: that leaves each value readable.

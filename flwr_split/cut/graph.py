@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -27,6 +28,10 @@ _DRAWS = re.compile(
     r"|geometric|gamma|dirichlet|binomial|rrelu|fractional|attention|transformer|rnn|lstm|gru",
     re.IGNORECASE,
 )
+
+
+Outside = tuple[Mapping[str, Any], str, Any]
+"""Where a global or a class's attribute is, its name, and the value that a record took."""
 
 
 class Reference:
@@ -123,6 +128,7 @@ class Graph:
     obstacles: dict[str, str] = field(default_factory=dict)
     output: Any = None
     names: set[str] = field(default_factory=set)  # The attributes that its code may read.
+    outside: list[Outside] = field(default_factory=list)
 
 
 def nodes_in(value: Any) -> list[Node]:

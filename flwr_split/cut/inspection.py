@@ -6,8 +6,8 @@ import functools
 import itertools
 import random
 from collections import deque
-from collections.abc import Callable, Iterator
-from types import CellType, CodeType, FunctionType, ModuleType
+from collections.abc import Callable, Iterator, Mapping
+from types import CellType, CodeType, FrameType, FunctionType, ModuleType, NoneType
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,9 @@ from flwr_split.nested import find
 
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 
-_BOOKKEEPING = frozenset(vars(nn.Module())) | {"forward", "_call_impl"}
+SCALARS = (int, float, str, tuple, NoneType)
+
+_BOOKKEEPING = frozenset(vars(nn.Module())) | {"forward", "_call_impl", "flatten_parameters"}
 _DEPTH = 3
 
 
@@ -69,6 +71,32 @@ def reads_device_type(code: CodeType) -> bool:
         return False
     steps = itertools.pairwise(step.argval for step in dis.get_instructions(code))
     return ("device", "type") in list(steps)
+
+
+def names_in(code: CodeType) -> list[str]:
+    """Return the names of the attributes and keys that some code may read."""
+    return [*code.co_names, *(value for value in code.co_consts if isinstance(value, str))]
+
+
+def outside_values(frame: FrameType) -> Iterator[tuple[Mapping[str, Any], str]]:
+    """Yield where a function may read numbers from that its module does not hold."""
+    code, scope = frame.f_code, frame.f_globals
+    holders = [scope, *map(scope.get, code.co_names), *map(frame.f_locals.get, code.co_freevars)]
+    for holder in holders + list(type(frame.f_locals.get("self")).__mro__):
+        if (
+            not issubclass(type(holder), Tensor | nn.Module)
+            and "flwr_split" not in type(holder).__module__
+        ):
+            table = holder if type(holder) is dict else getattr(holder, "__dict__", {})
+            found = (name for name in names_in(code) if name in table)
+            yield from ((table, name) for name in found if issubclass(type(table[name]), SCALARS))
+
+
+def skip_flattening(model: nn.Module) -> None:
+    """Make `flatten_parameters`, which only tidies cuDNN's memory, do nothing in a copy."""
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):
+            vars(module)["flatten_parameters"] = lambda: None
 
 
 def tensors_of(model: nn.Module) -> Iterator[tuple[Attribute, Tensor]]:

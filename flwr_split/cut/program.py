@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from flwr_split.cut import hugging_face
-from flwr_split.cut.graph import Attribute, count_hooks
+from flwr_split.cut.graph import Attribute, Outside, count_hooks
 from flwr_split.cut.inspection import attributes, copy_model, first_keys, freeze
 from flwr_split.cut.refusals import title
 from flwr_split.cut.symbol import META
@@ -60,6 +60,7 @@ class Program(ABC):
     client_modules: set[str]  # Those that run on the client as they are written.
     body_attributes: Collection[Attribute] = ()
     names_read: Collection[str] = ()  # The attributes that recorded code took for constants.
+    outside: Collection[Outside] = ()
     entrances: Collection[str] = ("",)  # The modules that a loop may call.
     round_trips = 1
 

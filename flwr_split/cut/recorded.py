@@ -169,6 +169,9 @@ class RecordedProgram(Program):
         self.client_modules = run_in(HEAD, TAIL) - self.body_modules
         self.body_attributes = {a for d in divisions for n in d.stages[BODY] for a in n.attributes}
         self.names_read = analyses[0].graph.names | analyses[1].graph.names
+        # What the pass itself has changed is a counter, not a setting.
+        read = analyses[0].graph.outside + analyses[1].graph.outside
+        self.outside = [(t, name, value) for t, name, value in read if t.get(name) is value]
 
     def variant_for(self, modules: Modules, arguments: dict[str, Any]) -> Variant:
         """Return the variant for a call, as the model's modes stand."""

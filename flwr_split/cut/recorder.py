@@ -15,7 +15,7 @@ import traceback
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from types import EllipsisType, FrameType, NoneType
+from types import CodeType, EllipsisType, FrameType, NoneType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -33,7 +33,16 @@ from flwr_split.cut.graph import (
     has_hooks,
     writes_first_argument,
 )
-from flwr_split.cut.inspection import GENERATORS, attributes, freeze, is_layer, reads_device_type
+from flwr_split.cut.inspection import (
+    GENERATORS,
+    attributes,
+    freeze,
+    is_layer,
+    names_in,
+    outside_values,
+    reads_device_type,
+    skip_flattening,
+)
 from flwr_split.cut.symbol import META, NEEDS_VALUE, Symbol, UnfollowableError, method
 from flwr_split.errors import in_users_code, one_line, place_in_users_code
 from flwr_split.nested import find, replace
@@ -82,6 +91,7 @@ class Recorder(TorchFunctionMode):
         self._keep = keep
         self._known: dict[int, Node | Attribute] = dict(places)
         self._alive: list[Tensor] = []  # Keeps the ids in `_known` from being reused.
+        self._seen: set[CodeType] = set()
         self._paused = False
         self._asking_type = False
         self._obstacle: str | None = None
@@ -105,6 +115,7 @@ class Recorder(TorchFunctionMode):
                 vars(module)["_call_impl"] = functools.partial(
                     self._visit, path, module, module._call_impl
                 )
+        skip_flattening(model)
         sys.setprofile(self._watch)
         try:
             with self:
@@ -295,7 +306,10 @@ class Recorder(TorchFunctionMode):
             if getattr(module, name, value) is not value:
                 self._note(f"assigns to the attribute {name!r}")
         elif event == "call" and in_users_code(frame):
-            self._graph.names.update(code.co_names)
+            if code not in self._seen:
+                self._seen.add(code)
+                self._graph.names.update(names_in(code))
+                self._graph.outside += [(t, name, t[name]) for t, name in outside_values(frame)]
             if reads_device_type(code):
                 self._note("depends on the type of device")
             if any(type(frame.f_globals.get(name)) in GENERATORS for name in code.co_names):

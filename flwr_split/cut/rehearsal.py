@@ -1,6 +1,7 @@
 """Runs a copy of a model on a sample batch, and notes which code touches which tensor."""
 
 import functools
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,6 +21,7 @@ from flwr_split.cut.inspection import (
     device_of,
     first_keys,
     freeze,
+    skip_flattening,
     surroundings,
     tensors_of,
 )
@@ -28,6 +30,8 @@ from flwr_split.cut.refusals import leak_of
 from flwr_split.errors import CutError, one_line
 from flwr_split.nested import find, replace
 from flwr_split.randomness import Stream
+
+_LOSS = re.compile(r".*(loss|cross_entropy).*|kl_div")
 
 
 @dataclass(eq=False)
@@ -68,6 +72,8 @@ class Visit:
     results: list[Value | None] = field(default_factory=list)  # None for what is no tensor.
     obstacle: str | None = None
     assigns: bool = False
+    takes_labels: bool = False  # A loss inside it takes what passed for a mask.
+    skips_padding: bool = False  # As `nn.TransformerEncoder` does, unless it is watched.
 
     def visits(self) -> Iterator["Visit"]:
         """Yield the calls inside this one, and this one, in the order in which they end."""
@@ -88,6 +94,7 @@ class Rehearsal(Exposure):
         count_flops: Callable[[], int] = int,
     ) -> None:
         twin = copy_model(model, lambda tensor: tensor.detach().clone()).train(training)
+        skip_flattening(twin)
         device = device_of(list(twin.parameters()))
         arguments = replace(arguments, Tensor, lambda tensor: tensor.to(device, copy=True))
         super().__init__(twin.forward, arguments)
@@ -130,6 +137,9 @@ class Rehearsal(Exposure):
         super().note(name, args, kwargs, result)
         if name == "device":
             return
+        if _LOSS.fullmatch(name) and self.of((args, kwargs)).side:
+            for visit in self._open:
+                visit.takes_labels = True
         before, self._flops = self._flops, self._count_flops()
         reads = [self._value(tensor) for tensor in find((args, kwargs), Tensor)]
         only_sizes = name in (*SIZES, "len", "requires_grad") or bool(SHAPED_LIKE.fullmatch(name))
@@ -165,6 +175,8 @@ class Rehearsal(Exposure):
             reads = [self._value(tensor) for tensor in find((args, kwargs), Tensor)]
             shown, before = self.of((args, kwargs)), state()
             visit = Visit(path, len(self.operations), surroundings(), shown, reads)
+        padding = kwargs.get("src_key_padding_mask", args[2] if args[2:] else None)
+        visit.skips_padding = getattr(module, "use_nested_tensor", False) and padding is not None
         self._open[-1].items.append(visit)
         self._open.append(visit)
         self._record(Operation([], True, False, 0, {}))  # So that no call is empty.
@@ -179,6 +191,7 @@ class Rehearsal(Exposure):
             obstacles = {
                 "it changes its arguments in place": changes,
                 "it changes its attributes": visit.assigns,
+                "it computes a loss": visit.takes_labels,
                 "it has hooks": has_hooks(module),
                 leak_of(shown.raw or [""]): bool(shown.raw),
             }

@@ -96,6 +96,11 @@ class Route:
             raise CutError(f"it leaves no weights for the server{self._hindrance}")
 
     def _enter(self, visit: Visit) -> None:
+        if visit.skips_padding:
+            raise CutError(
+                f"{visit.path!r} would no longer zero the padding in evaluation: build it with "
+                "enable_nested_tensor=False"
+            )
         for item in visit.items:
             if isinstance(item, Operation):
                 self._use(item)
@@ -116,7 +121,9 @@ class Route:
         pending = any(
             trip is self._open for trip, _ in filter(None, map(self._source, visit.reads))
         )
-        return not visit.obstacle and bool(self._owned[visit.path] or pending)
+        # What takes a mask and has no weights may be a loss, and the mask a label.
+        follows = pending and not visit.shown.side
+        return not visit.obstacle and bool(self._owned[visit.path] or follows)
 
     def _add(self, visit: Visit) -> None:
         if not self._open or self._open.visits[0].surroundings != visit.surroundings:

@@ -176,7 +176,7 @@ class SplitStrategy(FedAvg):
     def summary(self) -> None:
         """Log the set-up."""
         program = self._program
-        log(logging.INFO, "\t├──> Cut after %r; tail from %r", program.cut, program.tail)
+        log(logging.INFO, "\t├──> Cut after %r; tail: %s", program.cut, program.tail or "none")
         if program.side_inputs:
             log(logging.INFO, "\t│\t└── Also sent: %s", ", ".join(program.side_inputs))
         log(logging.INFO, "\t├──> Aggregator: %s", type(self._aggregator.strategy).__name__)
