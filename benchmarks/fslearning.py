@@ -38,7 +38,7 @@ for name in options.models:
         settings |= {"model": name, "seed": seed} | dict(s.split("=") for s in options.set)
         by_site = []
         with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-            last = run(folder, "fslearning", settings, "--nodes=3")[-1]
+            last = run("fslearning", settings, "--nodes=3", folder=folder)[-1]
             for path in Path(folder, "sites").iterdir():
                 model.load_state_dict(load_file(path))
                 outputs = torch.cat([model(batch) for batch in inputs.split(16)])

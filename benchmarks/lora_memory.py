@@ -7,7 +7,6 @@ is the least that FedAvg needs: it loads the pretrained model, and trains the sa
 
 import multiprocessing
 import os
-import subprocess
 import sys
 import tempfile
 import tomllib
@@ -15,6 +14,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import tomli_w
+from common import add_supernode
 from flwr.clientapp import ClientApp
 
 EXAMPLE = Path(__file__).absolute().parents[1] / "examples/lora"
@@ -22,7 +22,7 @@ sys.path.append(str(EXAMPLE))
 
 from finetune import client_app, task  # noqa: E402
 
-from flwr_split.cli.superlink import free_port, own_superlink  # noqa: E402
+from flwr_split.cli.superlink import own_superlink  # noqa: E402
 
 
 def growth(work, config):
@@ -75,8 +75,7 @@ def main():
         Path(folder, "pyproject.toml").write_text(tomli_w.dumps(project))
         for node in range(2):
             config = f"partition-id={node} num-partitions=2 figures='{folder}/figures'"
-            flags = ("--superlink", link.address, "--port", str(free_port()), "--node-config")
-            link.start("flower-supernode", "--insecure", *flags, config, stderr=subprocess.DEVNULL)
+            add_supernode(link, config)
         link.start("flwr", "run", folder, "--stream").wait()
         turns = list(map(float, Path(folder, "figures").read_text().split()))
     print(f"Whole model: {whole:.0f} MB. Split, each turn: {[round(turn) for turn in turns]} MB.")

@@ -5,7 +5,6 @@ Usage: python benchmarks/main_job.py DATA.npz [--rounds 10] [--seeds 3]
 
 import argparse
 import statistics
-import tempfile
 import time
 
 import torch
@@ -37,11 +36,10 @@ def plain_speed(source: str, epochs: int = 3) -> float:
 
 def split_run(source: str, rounds: int, seed: int, runtime: list[str]) -> tuple[list[dict], float]:
     """Return a GSFL run's metrics and the whole command's wall time."""
-    with tempfile.TemporaryDirectory() as folder:
-        settings = {"dataset": source, "groups": GROUPS, "num-server-rounds": rounds, "seed": seed}
-        start = time.perf_counter()
-        rows = run(folder, "gsfl", settings, f"--nodes={CLIENTS}", *runtime)
-        return rows, time.perf_counter() - start
+    settings = {"dataset": source, "groups": GROUPS, "num-server-rounds": rounds, "seed": seed}
+    start = time.perf_counter()
+    rows = run("gsfl", settings, f"--nodes={CLIENTS}", *runtime)
+    return rows, time.perf_counter() - start
 
 
 def main() -> None:

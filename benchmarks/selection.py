@@ -5,7 +5,6 @@ Usage: python benchmarks/selection.py CIFAR10_FOLDER [--partitions iid] [--seeds
 
 import argparse
 import itertools
-import tempfile
 
 from common import run
 
@@ -23,8 +22,7 @@ print("partition      rule              seed  accuracy  activations up  training
 for seed, partition, rule in itertools.product(options.seeds, options.partitions, options.rules):
     settings = SETTINGS | {"dataset": options.data, "partition": partition, "seed": seed}
     settings["selection"] = "" if rule == "all" else rule
-    with tempfile.TemporaryDirectory() as folder:
-        rows = run(folder, "split-learning", settings, "--nodes=10")
+    rows = run("split-learning", settings, "--nodes=10")
     sent = sum(row["traffic"]["up"]["activations"] for row in rows)
     print(
         f"{partition:14} {rule:17} {seed:4} {rows[-1]['accuracy']:9.2%} {sent / 1e9:12.3f} GB "

@@ -5,6 +5,9 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+_PLAIN = frozenset({int, float, bool, str, type(None)})
+_SEQUENCES = (tuple, list)
+
 
 def replace(
     value: Any,
@@ -16,7 +19,9 @@ def replace(
     container = type(value)
     if issubclass(container, kind):
         return change(value)
-    if issubclass(container, tuple | list):
+    if container in _PLAIN:
+        return other(value) if other else value
+    if issubclass(container, _SEQUENCES):
         items = [replace(item, kind, change, other) for item in value]
         return container._make(items) if hasattr(container, "_make") else container(items)
     if issubclass(container, dict):
@@ -33,11 +38,18 @@ def replace(
 
 def find(value: Any, kind: type[T] | tuple[type[T], ...]) -> list[T]:
     """Return the items of one kind, in the order in which `replace` visits them."""
-    found: list[T] = []
-
-    def keep(item: T) -> T:
-        found.append(item)
-        return item
-
-    replace(value, kind, keep)
+    container = type(value)
+    if issubclass(container, kind):
+        return [value]
+    if container in _PLAIN:
+        return []
+    if issubclass(container, dict):
+        value = value.values()
+    elif container is slice:
+        value = (value.start, value.stop, value.step)
+    elif not issubclass(container, _SEQUENCES):
+        value = vars(value).values() if hasattr(container, "__dataclass_fields__") else ()
+    found = []
+    for item in value:
+        found += find(item, kind)
     return found

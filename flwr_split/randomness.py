@@ -9,8 +9,6 @@ or waits without drawing, and that is when lanes run in parallel.
 import hashlib
 import random
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -73,14 +71,17 @@ _lock = threading.Lock()
 _thread = threading.local()
 
 
-@contextmanager
-def holding(stream: Stream | None) -> Iterator[None]:
+class holding:  # noqa: N801
     """Draw from `stream` within the block; with None, let other threads draw."""
-    outer = _hold(stream)
-    try:
-        yield
-    finally:
-        _hold(outer)
+
+    def __init__(self, stream: Stream | None) -> None:
+        self._stream = stream
+
+    def __enter__(self) -> None:
+        self._outer = _hold(self._stream)
+
+    def __exit__(self, *_: object) -> None:
+        _hold(self._outer)
 
 
 def _hold(stream: Stream | None) -> Stream | None:

@@ -37,7 +37,7 @@ def normal(*shape):
         ("int4", 0.15, 0.25),
         ("int2", 0.7, 1.6),
         ("topk:0.5", 0.3, 0.3),
-        ("compact", 0.25, 0.9),
+        ("compact", 0.25, 1.0),
     ],
 )
 def test_the_relative_error_is_bounded(name, activations, gradients, size, shape):

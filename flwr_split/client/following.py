@@ -27,7 +27,7 @@ class Follower:
         self, model: nn.Module, body: RemoteBody, replaced: list[Tensor], own_optimizer: bool
     ) -> None:
         self._body = body
-        self.on_step: Callable[[list[int]], None] = lambda _: None  # Gets the weights.
+        self.on_step: Callable[[list[int]], None] | None = None  # Gets the weights.
         self._own_optimizer = own_optimizer
         self._replaced = {id(tensor) for tensor in replaced}
         self._state_sizes: dict[Optimizer, int] = {}
@@ -36,8 +36,8 @@ class Follower:
         self._optimizers: list[Optimizer] = []
         self._told: dict[int, list[dict[str, Any]]] = {}
         self._hidden: list[tuple[nn.Parameter, Tensor | None]] = []
-        for weight in self._weights:
-            _followers[id(weight)] = self
+        self.ids = set(map(id, self._weights))
+        _followers.update(dict.fromkeys(self.ids, self))
 
     def before_step(self, optimizer: Optimizer, has_closure: bool) -> None:
         """Queue the body's step, and keep the optimizer away from the stand-ins."""
@@ -75,9 +75,10 @@ class Follower:
         for weight, gradient in self._hidden:
             weight.grad = gradient
         self._hidden = []
-        groups = map(self._body_group, optimizer.param_groups)
-        stepped = [number for group in groups for number in group["params"]]
-        self.on_step(list(self._numbers.values()) if self._own_optimizer else stepped)
+        if self.on_step:
+            groups = map(self._body_group, optimizer.param_groups)
+            stepped = [number for group in groups for number in group["params"]]
+            self.on_step(list(self._numbers.values()) if self._own_optimizer else stepped)
 
     def _body_group(self, group: dict[str, Any]) -> dict[str, Any]:
         settings = {k: v for k, v in group.items() if k not in ("params", "param_names")}
@@ -108,10 +109,11 @@ class Follower:
 
 
 def _before_any_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    weights = (weight for group in optimizer.param_groups for weight in group["params"])
-    has_closure = any(value is not None for value in (*args[1:], kwargs.get("closure")))
-    for follower in {_followers.get(id(weight)) for weight in weights}:
-        if follower:
+    ids = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+    has_closure = (args[1] if args[1:] else kwargs.get("closure")) is not None
+    while ids:
+        if follower := _followers.get(ids.pop()):
+            ids -= follower.ids
             follower.before_step(optimizer, has_closure)
 
 

@@ -25,6 +25,7 @@ SCALARS = (int, float, str, tuple, NoneType)
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) | {"forward", "_call_impl", "flatten_parameters"}
 _DEPTH = 3
+_CPU = torch.device("cpu")
 
 
 def is_layer(module: nn.Module) -> bool:
@@ -115,7 +116,8 @@ def first_keys(model: nn.Module) -> dict[int, str]:
 
 def device_of(value: Any) -> torch.device:
     """Return the device of the first tensor in a nested value."""
-    return next((tensor.device for tensor in find(value, Tensor)), torch.device("cpu"))
+    tensors = find(value, Tensor)
+    return tensors[0].device if tensors else _CPU
 
 
 def surroundings() -> tuple[bool, ...]:

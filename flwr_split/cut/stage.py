@@ -49,6 +49,11 @@ class Stage:
         self.nodes = [node for node in nodes if node.kind != "input"]
         self.channels_last = channels_last
         self.has_blocks = any(node.kind == "block" for node in nodes)
+        self._plain_arguments = {  # Most nodes take nothing but other nodes.
+            node: [source.index for source in node.args]
+            for node in self.nodes
+            if all(type(source) is Node for source in node.args)
+        }
         last_reader = {source: node for node in nodes for source in node.inputs}
         for node in needed_later:
             last_reader.pop(node, None)
@@ -65,7 +70,10 @@ class Stage:
     ) -> None:
         """Add the nodes' results to `values`. Random draws come from `stream`, if given."""
         for node in self.nodes:
-            args = resolve(node.args, modules, values, device)
+            if (indices := self._plain_arguments.get(node)) is None:
+                args = resolve(node.args, modules, values, device)
+            else:
+                args = [values[index] for index in indices]
             kwargs = resolve(node.kwargs, modules, values, device) if node.kwargs else {}
             function = node.target if node.kind == "call" else modules[node.target]
             if self.channels_last and args and isinstance(args[0], Tensor):

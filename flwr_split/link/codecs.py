@@ -2,21 +2,23 @@
 
 import pkgutil
 import re
-import zlib
 from abc import ABC, abstractmethod
 
 import numpy as np
 import torch
+import zstandard
 from numpy.typing import NDArray
 from torch import Tensor
 
 from flwr_split.errors import ConfigError, one_line
 
 _TINY = 1e-30
+# Short matches in noisy levels cost more than they save.
+_MOSTLY_HUFFMAN = zstandard.ZstdCompressionParameters.from_level(1, min_match=7, hash_log=6)
 
 
 class Codec(ABC):
-    """Turns a finite float32 tensor into smaller ones, and back. Subclass it for your own."""
+    """Turns a finite, contiguous float32 tensor into smaller ones, and back."""
 
     @abstractmethod
     def encode(self, values: Tensor, noise: Tensor | None) -> list[Tensor]:
@@ -122,8 +124,8 @@ class Compact(Codec):
     Each channel's step is a multiple of its spread.
     """
 
-    activation_step = 0.7
-    gradient_step = 1.5
+    activation_step = 0.5
+    gradient_step = 2.0
 
     def encode(self, values: Tensor, noise: Tensor | None) -> list[Tensor]:
         """Return the compressed levels and each channel's step."""
@@ -132,13 +134,13 @@ class Compact(Codec):
         spread = centred.square().mean(across, True).sqrt_()
         step = spread * (self.activation_step if noise is None else self.gradient_step)
         step = step.clamp_min_(values.abs().amax(across, True) / 125 + _TINY).bfloat16()
-        signed = _round(values, step, noise).to(torch.int8).contiguous().cpu().numpy().ravel()
+        signed = _round(values, step, noise).to(torch.int8).cpu().numpy().ravel()
         codes = np.zeros(len(signed) + len(signed) % 2, np.uint8)
         codes[: len(signed)] = (signed + signed) ^ (signed >> 7)  # 0, -1, 1, -2 become 0, 1, 2, 3.
         # Two neighbours share a byte, so that a value can take less than a bit.
         pairs = codes.view("<u2")
         low, high = (pairs & 15) | (pairs >> 4 & 240), (pairs >> 4 & 15) | (pairs >> 8 & 240)
-        return [_deflate(low.astype(np.uint8)), _deflate(high.astype(np.uint8), runs=True), step]
+        return [_deflate(low.astype(np.uint8)), _deflate(high.astype(np.uint8)), step]
 
     def decode(self, parts: list[Tensor], shape: torch.Size) -> Tensor:
         """Return the values."""
@@ -185,15 +187,14 @@ def _round(values: Tensor, step: Tensor, noise: Tensor | None) -> Tensor:
 
 
 def _bytes(levels: Tensor) -> NDArray[np.uint8]:
-    return levels.to(torch.uint8).contiguous().cpu().numpy().ravel()
+    return levels.to(torch.uint8).cpu().numpy().ravel()
 
 
-def _deflate(data: NDArray[np.uint8], runs: bool = False) -> Tensor:
-    strategy = zlib.Z_RLE if runs else zlib.Z_HUFFMAN_ONLY
-    deflater = zlib.compressobj(wbits=-15, memLevel=9, strategy=strategy)
-    packed = bytearray(deflater.compress(data.data) + deflater.flush())
-    return torch.frombuffer(packed, dtype=torch.uint8)
+def _deflate(data: NDArray[np.uint8]) -> Tensor:
+    packed = zstandard.ZstdCompressor(compression_params=_MOSTLY_HUFFMAN).compress(data.data)
+    return torch.frombuffer(bytearray(packed), dtype=torch.uint8)
 
 
 def _inflate(packed: Tensor, size: int) -> NDArray[np.uint8]:
-    return np.frombuffer(zlib.decompressobj(-15).decompress(packed.numpy().data, size), np.uint8)
+    reader = zstandard.ZstdDecompressor().stream_reader(packed.numpy().data)
+    return np.frombuffer(reader.read(size), np.uint8)

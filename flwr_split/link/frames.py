@@ -22,6 +22,8 @@ Message = dict[str, Any]
 MAX_FRAME_BYTES = 2**31 - 1
 
 _LENGTH_BYTES = 4
+_JSON = json.JSONEncoder(separators=(",", ":"), check_circular=False)
+_PLAIN = (bool, int, float, str, type(None))
 _DTYPES = {
     name: getattr(torch, name)
     for name in (
@@ -49,6 +51,7 @@ class Frame:
 
     header: bytes
     tensors: dict[str, list[Tensor]]  # By the message's top-level key.
+    tree: dict[str, Any]  # What the header says.
 
     @property
     def overhead(self) -> int:
@@ -66,7 +69,8 @@ class Frame:
         start = _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES], "little")
         header, tensors = data[_LENGTH_BYTES:start], {}
         try:
-            for key, value in json.loads(header).items():
+            tree = json.loads(header)
+            for key, value in tree.items():
                 tensors[key] = group = list[Tensor]()
                 for dtype, shape, order in _tensor_specs(value):
                     group.append(_read(data, start, _DTYPES[dtype], shape, order))
@@ -75,25 +79,26 @@ class Frame:
             raise LinkError(f"A frame is malformed: {error}.") from None
         if start != len(data):
             raise LinkError("A frame is malformed: its length does not match its header.")
-        return cls(header, tensors)
+        return cls(header, tensors, tree)
 
 
 def encode(message: Message) -> Frame:
     """Encode a message. Its tensors are detached, not copied."""
     tensors: dict[str, list[Tensor]] = {key: [] for key in message}
     tree = {key: _encode(value, tensors[key]) for key, value in message.items()}
-    return Frame(json.dumps(tree, separators=(",", ":")).encode(), tensors)
+    return Frame(_JSON.encode(tree).encode(), tensors, tree)
 
 
 def decode(frame: Frame) -> Message:
     """Return the message in a frame."""
-    tree = json.loads(frame.header)
-    return {key: _decode(value, iter(frame.tensors[key])) for key, value in tree.items()}
+    return {key: _decode(value, iter(frame.tensors[key])) for key, value in frame.tree.items()}
 
 
 def _encode(value: Any, tensors: list[Tensor]) -> Any:
-    if value is None or isinstance(value, bool | int | float | str):
+    if isinstance(value, _PLAIN):
         return value
+    if type(value) is list:
+        return [_encode(item, tensors) for item in value]
     if isinstance(value, Tensor) and value.dtype in _DTYPE_NAMES and not value.is_sparse:
         tensors.append(value.detach())
         return {"tensor": [_DTYPE_NAMES[value.dtype], list(value.shape), memory_order(value)]}
@@ -105,8 +110,6 @@ def _encode(value: Any, tensors: list[Tensor]) -> Any:
         return {"packed": _encode(list(vars(value).values()), tensors)}
     if isinstance(value, np.generic):
         return value.item()
-    if type(value) is list:
-        return [_encode(item, tensors) for item in value]
     if type(value) is tuple:
         return {"tuple": [_encode(item, tensors) for item in value]}
     if isinstance(value, dict) and all(isinstance(key, str) for key in value):
@@ -118,6 +121,8 @@ def _encode(value: Any, tensors: list[Tensor]) -> Any:
 
 
 def _decode(value: Any, tensors: Iterator[Tensor]) -> Any:
+    if isinstance(value, _PLAIN):
+        return value
     match value:
         case list():
             return [_decode(item, tensors) for item in value]
@@ -133,9 +138,7 @@ def _decode(value: Any, tensors: Iterator[Tensor]) -> Any:
             return Packed(*_decode(fields, tensors))
         case {"dict": dict(items)}:
             return {key: _decode(item, tensors) for key, item in items.items()}
-        case dict():
-            raise LinkError("A frame is malformed: it holds a value of an unknown kind.")
-    return value
+    raise LinkError("A frame is malformed: it holds a value of an unknown kind.")
 
 
 def _tensor_specs(value: Any) -> Iterator[list[Any]]:

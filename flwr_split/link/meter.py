@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from flwr_split.link.frames import Frame
 
+_KINDS = ("activations", "gradients", "labels", "weights")
+
 
 @dataclass
 class Meter:
@@ -22,10 +24,8 @@ class Meter:
         for frame, counts in ((request, self.up), (reply, self.down)):
             counts["control"] += frame.overhead
             for key, tensors in frame.tensors.items():
-                kind = (
-                    key if key in ("activations", "gradients", "labels", "weights") else "control"
-                )
-                counts[kind] += sum(tensor.nbytes for tensor in tensors)
+                for tensor in tensors:
+                    counts[key if key in _KINDS else "control"] += tensor.nbytes
 
     def add(self, other: "Meter") -> None:
         """Count what another meter has counted."""

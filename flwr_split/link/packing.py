@@ -75,16 +75,13 @@ class Packer:
         def shrink(tensor: Tensor) -> Tensor | Packed:
             if not codec or not tensor.is_floating_point() or tensor.numel() < _FEWEST_VALUES:
                 return tensor
-            values = tensor.detach().float()
+            values = tensor.detach().float().contiguous()
             if _must_stay(values, kind):
                 return tensor
-            order = memory_order(tensor)
-            parts = codec.encode(
-                values, self._noise(values, order) if kind == "gradients" else None
-            )
+            parts = codec.encode(values, self._noise(values) if kind == "gradients" else None)
             if sum(part.nbytes for part in parts) >= tensor.nbytes:
                 return tensor
-            return Packed(tensor.dtype, list(tensor.shape), order, coarse, parts)
+            return Packed(tensor.dtype, list(tensor.shape), memory_order(tensor), coarse, parts)
 
         return replace(value, Tensor, shrink)
 
@@ -101,21 +98,19 @@ class Packer:
     def _codec(self, kind: str, coarse: bool) -> Codec | None:
         return (self._coarse if coarse else self._fine)[kind]
 
-    def _noise(self, like: Tensor, order: list[int]) -> Tensor:
+    def _noise(self, like: Tensor) -> Tensor:
         """Return a random window of one pool, which costs far less than new draws."""
         count = like.numel()
         if len(self._pool) < count + _NOISE_SHIFTS:
             generator = torch.Generator().manual_seed(self._random.getrandbits(63))
             self._pool = torch.rand(count + _NOISE_SHIFTS, generator=generator)
         self._pool = self._pool.to(like.device)
-        window = self._pool.narrow(0, self._random.randrange(_NOISE_SHIFTS), count)
-        places = sorted(range(len(order)), key=order.__getitem__)
-        return window.view([like.shape[dim] for dim in order]).permute(places)
+        return self._pool.narrow(0, self._random.randrange(_NOISE_SHIFTS), count).view_as(like)
 
 
 def _must_stay(values: Tensor, kind: str) -> bool:
     """Whether a tensor has overflowed, is a mask, or has had one added."""
-    low, high = values.amin().item(), values.amax().item()
+    low, high = torch.stack(values.aminmax()).tolist()
     if not math.isfinite(high - low):
         return True
     if kind == "gradients":
