@@ -62,7 +62,7 @@ def test_compact_comes_close_to_the_entropy_and_keeps_zeros_and_outliers():
     arrived, size = crossed("compact", "activations", tensor)
     levels = arrived / arrived.where(arrived > 0, torch.inf).amin((0, 2, 3), True)
     shares = levels.round().unique(return_counts=True)[1] / tensor.numel()
-    assert 8 * size / tensor.numel() < 0.1 - (shares * shares.log2()).sum()
+    assert 8 * size / tensor.numel() < -1.1 * (shares * shares.log2()).sum()
     assert not arrived[tensor == 0].any()
     assert arrived[0, 0, 0, 0] == pytest.approx(40, abs=0.5)
 
