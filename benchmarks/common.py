@@ -56,5 +56,8 @@ def run_own_app(link: SuperLink, settings: dict, *flags: str) -> list[dict]:
         project = {"name": "own-app", "version": "1.0.0", "description": "", "license": ""}
         text = tomli_w.dumps({"project": project, "tool": {"flwr": {"app": app}}})
         Path(folder, "pyproject.toml").write_text(text)
-        link.start("flwr", "run", folder, "--stream", *flags, **QUIET).wait()
+        heard = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        output, _ = link.start("flwr", "run", folder, "--stream", *flags, **heard).communicate()
+        if not Path(folder, "rounds").exists():
+            raise SystemExit(output)
         return json.loads(Path(folder, "rounds").read_text())

@@ -13,7 +13,8 @@ from workloads import BATCH, CLASSES, reference
 
 from flwr_split import attach, split_mod, strategies, train_pipelined
 
-client, server = ClientApp(mods=[split_mod]), ServerApp()
+client = ClientApp(mods=[split_mod])
+server = ServerApp()
 
 
 @client.train()

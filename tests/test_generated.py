@@ -36,10 +36,16 @@ LAYERS = {
     "pool": lambda: nn.AvgPool2d(3, 1, 1),
     "block": lambda: nn.Sequential(nn.Conv2d(WIDTH, WIDTH, 1), nn.ReLU(inplace=True)),
     "gate": Gate,
+    "max": lambda: nn.MaxPool2d(3, 1, 1),
+    "pooled": lambda: nn.Sequential(
+        nn.Conv2d(WIDTH, WIDTH, 1), nn.ReLU(True), nn.MaxPool2d(3, 1, 1)
+    ),
 }
 JOINS = {
     "alone": lambda new, _: new,
     "activation": lambda new, _: F.gelu(new),
+    "pooled": lambda new, _: F.max_pool2d(F.relu(new), 3, 1, 1),
+    "pooled in place": lambda new, _: F.max_pool2d((new := new * 2).relu_(), 3, 1, 1) + new,
     "skip": lambda new, old: new + old,
     "product": lambda new, old: new * old.sigmoid(),
     "in place": lambda new, old: new.clone().add_(old).relu_(),

@@ -1,6 +1,7 @@
 """Micro-batches and batches in flight, against plain PyTorch."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -130,3 +131,19 @@ def test_an_output_without_a_batch_dimension_is_refused():
             SplitLearning(Summing().double(), "head", micro_batches=2),
             make=lambda: Summing().double(),
         )
+
+
+def test_a_step_with_the_loss_on_the_server_leaves_no_tensors_behind():
+    def loop(model, data):
+        for steps in (2, 20):
+            train_pipelined(model, data[:1] * steps, sgd(model), in_flight=2)
+            counts.append(sum(type(thing) is torch.Tensor for thing in gc.get_objects()))
+
+    counts = []
+    gc.collect()
+    gc.disable()
+    try:
+        weights(strategy(False, "head"), SIZES, 1, make, loop=loop)
+    finally:
+        gc.enable()
+    assert counts[1] - counts[0] < 18

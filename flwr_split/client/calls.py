@@ -45,7 +45,7 @@ class Call:
         if "tracked" not in reply:
             return reply["activations"]
         if "gradients" in reply:  # A server that computed the loss has run the backward pass.
-            self.exchange.early = reply
+            self.exchange.early = {k: v for k, v in reply.items() if k != "activations"}
         results = find(reply["activations"], Tensor)
         outputs = [results[index] for index in reply["tracked"]]
         linked = _Send.apply(self.exchange, outputs, self._token)

@@ -1,6 +1,9 @@
 """Runs the nodes of one part: a head, a body or a tail."""
 
-from collections.abc import Iterable, Mapping
+import itertools
+import re
+from collections import Counter
+from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -19,7 +22,9 @@ Values = dict[int, Any]
 
 _COPIES_OR_VIEWS = frozenset({"view", "reshape", "flatten", "Flatten", "contiguous", "ravel"})
 _SEES_STRIDES = frozenset({"as_strided", "stride", "is_contiguous", "view_as_complex"})
-_CHANNELS_LAST = {("Conv2d", 4): torch.channels_last, ("Conv3d", 5): torch.channels_last_3d}
+_LAYOUTS = {4: torch.channels_last, 5: torch.channels_last_3d}
+_CHANNELS_LAST = {("Conv2d", 4): _LAYOUTS[4], ("Conv3d", 5): _LAYOUTS[5]}
+_RELU, _MAX_POOL = re.compile("ReLU|relu_?"), re.compile(r"MaxPool\dd|max_pool\dd")
 _LATE = (Reference, torch.device)
 _reshape = method("reshape")
 
@@ -45,10 +50,11 @@ def allows_channels_last(analysis: Analysis) -> bool:
 class Stage:
     """A part's nodes, ready to run on any copy of the model."""
 
-    def __init__(self, nodes: list[Node], needed_later: Iterable[Node], channels_last: bool):
+    def __init__(self, nodes: list[Node], needed_later: list[Node], channels_last: bool):
         self.nodes = [node for node in nodes if node.kind != "input"]
         self.channels_last = channels_last
         self.has_blocks = any(node.kind == "block" for node in nodes)
+        self._pools_first = _relus_before_pooling(self.nodes, needed_later)
         self._plain_arguments = {  # Most nodes take nothing but other nodes.
             node: [source.index for source in node.args]
             for node in self.nodes
@@ -76,9 +82,12 @@ class Stage:
                 args = [values[index] for index in indices]
             kwargs = resolve(node.kwargs, modules, values, device) if node.kwargs else {}
             function = node.target if node.kind == "call" else modules[node.target]
+            if node in self._pools_first:
+                function = self._pools_first[node](function)
             if self.channels_last and args and isinstance(args[0], Tensor):
-                if node.name == "view":
-                    function = _reshape
+                if node.name in _COPIES_OR_VIEWS:
+                    function = _reshape if node.name == "view" else function
+                    _keep_layout_of_gradient(args[0])
                 elif layout := _CHANNELS_LAST.get((node.name, args[0].dim())):
                     args = (args[0].to(memory_format=layout), *args[1:])
                 elif node.draws and not node.changes:  # Masks are drawn in memory order.
@@ -89,6 +98,41 @@ class Stage:
                 values[node.index] = function(*args, **kwargs)
             for index in self._spent[node]:
                 del values[index]
+
+
+def _relus_before_pooling(nodes: list[Node], needed_later: list[Node]) -> dict[Node, Any]:
+    """Return wrappers that swap a ReLU with the max pooling after it, which changes no value.
+
+    The ReLU then has a fraction of the values to go through, forward and backward.
+    """
+    readers = Counter([*needed_later, *(source for node in nodes for source in node.inputs)])
+    wrappers: dict[Node, Any] = {}
+    for relu, pool in itertools.pairwise(nodes):
+        if not (_is(relu, _RELU) and _is(pool, _MAX_POOL) and pool.args[:1] == (relu,)):
+            continue
+        source = relu.args[0] if relu.args else None
+        # In place, it would also change what others read.
+        alone = type(source) is Node and (not relu.changes or _is_fresh(source, nodes, readers))
+        if alone and readers[relu] == 1 and not getattr(pool.module, "return_indices", False):
+            wrappers[relu] = lambda _: lambda x, *_, **__: x
+            wrappers[pool] = lambda run: lambda *args, **kwargs: run(*args, **kwargs).relu()
+    return wrappers
+
+
+def _is(node: Node, names: re.Pattern[str]) -> bool:
+    plain = node.kind != "block" and not (node.draws or node.no_grad)
+    return plain and bool(names.fullmatch(node.name))
+
+
+def _is_fresh(node: Node, nodes: list[Node], readers: Counter[Node]) -> bool:
+    return node.kind == "layer" and node in nodes and not node.aliases and readers[node] == 1
+
+
+def _keep_layout_of_gradient(tensor: Tensor) -> None:
+    """Flattening would hand the layers before it a gradient that each of them has to convert."""
+    layout = _LAYOUTS.get(tensor.dim())
+    if layout and tensor.grad_fn and tensor.is_contiguous(memory_format=layout):
+        tensor.register_hook(lambda g: g if g is None else g.contiguous(memory_format=layout))
 
 
 def resolve(
