@@ -51,7 +51,10 @@ class Stream:
 
     def _load(self) -> None:
         if self._state is None:
-            torch.manual_seed(self._seed)
+            # Seeding an absent accelerator takes a millisecond.
+            (torch if torch.accelerator.is_available() else torch.default_generator).manual_seed(
+                self._seed
+            )
             if not self._torch_only:
                 np.random.seed(self._seed % 2**32)
                 random.seed(self._seed)
