@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from flwr_split.app.runtime import simulate
-    from flwr_split.client import attach, prepare, split_mod, train_pipelined
+    from flwr_split.client import attach, lane_device, prepare, split_mod, train_pipelined
     from flwr_split.cut import split
     from flwr_split.errors import ConfigError, CutError, LinkError, SplitError
     from flwr_split.link import Codec
@@ -20,6 +20,7 @@ __all__ = [
     "LinkError",
     "SplitError",
     "attach",
+    "lane_device",
     "prepare",
     "simulate",
     "split",
@@ -29,6 +30,7 @@ __all__ = [
 
 _HOMES = {
     "attach": "client",
+    "lane_device": "client",
     "prepare": "client",
     "split_mod": "client",
     "train_pipelined": "client",

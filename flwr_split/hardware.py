@@ -30,6 +30,11 @@ def device_for(lane: int) -> torch.device:
     return torch.device("cuda", lane % gpus) if gpus else torch.device("cpu")
 
 
+def server_device(lane: int = 0) -> torch.device:
+    """Return where the server runs a lane. It counts from the last GPU, which Ray fills last."""
+    return device_for(-1 - lane)
+
+
 @contextmanager
 def using_threads(count: int) -> Iterator[None]:
     """Limit torch's threads, for the calling thread, within the block."""

@@ -71,6 +71,7 @@ class Ticket(Note):
     body_seed: int | None
     simulated: bool
     threads: int | None
+    lane: int
     order: str  # The lane's.
     run: str  # Names what a site keeps between turns.
     heads: str  # "sent", "private" or "frozen".

@@ -17,7 +17,7 @@ from torch import nn
 
 from flwr_split.app.config import RunConfig
 from flwr_split.cli import main
-from flwr_split.cli.ray_run import size_workers
+from flwr_split.cli.workers import size_workers
 from flwr_split.data import load, partition
 from flwr_split.nn import CNN, MLP, MODELS
 
@@ -239,6 +239,7 @@ def test_a_run_is_never_overwritten(tmp_path, capsys):
             2,
             "init-args-num-cpus=1 client-resources-num-gpus=1.0",
         ),
+        ({"strategy": "multi-site"}, 8, 4, "init-args-num-gpus=3 client-resources-num-gpus=0.1"),
         ({"strategy": "splitfed-v2", "interleave": "batch"}, 2, 0, "init-args-num-cpus=30"),
     ],
 )

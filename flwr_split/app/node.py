@@ -11,10 +11,10 @@ from flwr.common import log
 
 from flwr_split.app.config import PARTITION_ID, RunConfig
 from flwr_split.app.task import Task
+from flwr_split.client import lane_device
 from flwr_split.client.site import state_dir
 from flwr_split.data import Records, Samples, partition, read
 from flwr_split.errors import ConfigError, one_line
-from flwr_split.hardware import device_for
 
 # The run config's keys that a node's config may add to, or set, for its own files.
 _LISTS = {"ignore", "keep", "categorical"}
@@ -41,7 +41,7 @@ class Node:
         self._parts = int(settings.get("num-partitions", 1))
         if not self._own_data and not 0 <= self._part < self._parts:
             raise ConfigError(f"partition-id={self._part} is not from 0 to {self._parts - 1}.")
-        self.device = device_for(self._part)
+        self.device = lane_device()
         self._context = context
 
     def describe(self, agreed: Task | None) -> Task:

@@ -23,7 +23,7 @@ from flwr_split.data import agree, partition, read
 from flwr_split.data.partitions import parse_partition
 from flwr_split.errors import ConfigError, SplitError, one_line
 from flwr_split.flower import is_simulation
-from flwr_split.hardware import device_for
+from flwr_split.hardware import server_device
 from flwr_split.link import Meter
 from flwr_split.nn import BuiltIn
 from flwr_split.randomness import Stream
@@ -81,8 +81,8 @@ class _Run:
         self._task = task
         self.strategy = strategy = build_strategy(config, model, task, simulated)
         at_sites = data is None or strategy.heads == "private"
-        self._test = data.test.to(device_for(0)) if data and not at_sites else None
-        self._model = model.to(device_for(0))
+        self._test = data.test.to(server_device()) if data and not at_sites else None
+        self._model = model.to(server_device())
         self._whole = split(model, None)  # Runs channels-last where that is safe.
         self._directory = RunDirectory(config, task, whole_model=strategy.heads != "private")
         strategy.fraction_evaluate = float(at_sites)

@@ -1,7 +1,6 @@
-"""`flwr-split run --ray`: the built-in app through `flwr run`, on workers sized to the machine."""
+"""`flwr-split run --ray`: the built-in app through `flwr run`."""
 
 import importlib.util
-import math
 import os
 import re
 import signal
@@ -15,8 +14,10 @@ import torch
 from flwr_split.app.config import RunConfig
 from flwr_split.app.server_app import rehearse
 from flwr_split.cli.superlink import own_superlink
+from flwr_split.cli.workers import machines_of, size_on_cluster, size_workers
 from flwr_split.errors import missing_extra
 from flwr_split.hardware import cores
+from flwr_split.link.network import is_loopback
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _FLOWERS_OWN = re.compile(
@@ -27,7 +28,7 @@ _FLOWERS_OWN = re.compile(
 )
 
 
-def run_on_ray(config: RunConfig, nodes: int, workers: int | None) -> int:
+def run_on_ray(config: RunConfig, nodes: int, workers: int | None, cluster: str | None) -> int:
     """Run to the end, stop everything that was started, and return the exit status."""
     if importlib.util.find_spec("ray") is None:
         raise missing_extra("ray", "simulation")
@@ -37,11 +38,19 @@ def run_on_ray(config: RunConfig, nodes: int, workers: int | None) -> int:
     # The SuperLink's home is not the user's, so "~" is expanded here.
     paths = {key: config.as_dict()[key] for key in ("dataset", "output-dir")}
     expanded = {key: str(Path(path).expanduser()) for key, path in paths.items() if path[:1] == "~"}
-    federation = size_workers(config, nodes, workers, cores(), torch.cuda.device_count())
     # The user's own code may be in the working directory.
     own_code = ":" in config.model + config.strategy + config.codec + config.selection
     search = [os.environ.get("PYTHONPATH"), str(Path.cwd()) if own_code else None]
-    with own_superlink("--simulation", PYTHONPATH=os.pathsep.join(filter(None, search))) as link:
+    environment = {"PYTHONPATH": os.pathsep.join(filter(None, search))}
+    if cluster:  # Its other machines have to reach the run.
+        beyond = str(int(not is_loopback(cluster)))
+        environment |= {"RAY_ADDRESS": cluster, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": beyond}
+    with own_superlink("--simulation", **environment) as link:
+        if cluster:
+            machines = machines_of(cluster, link.environment)
+            federation = size_on_cluster(config, nodes, workers, machines)
+        else:
+            federation = size_workers(config, nodes, workers, cores(), torch.cuda.device_count())
         app = _write_app(link.home / "app", config.as_dict() | expanded)
         arguments = ("run", str(app), "--stream", "--federation-config", federation)
         run = link.start("flwr", *arguments, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
@@ -51,18 +60,6 @@ def run_on_ray(config: RunConfig, nodes: int, workers: int | None) -> int:
             if not _FLOWERS_OWN.match(line):
                 print(line, end="", flush=True)
         return int(link.last_status() != "finished:completed")
-
-
-def size_workers(config: RunConfig, nodes: int, workers: int | None, cpus: int, gpus: int) -> str:
-    """Return the `--federation-config` that gives each lane a worker, up to one for each core."""
-    needed = nodes if config.all_at_once else 1
-    workers = max(needed, workers or min(cpus, config.lanes(nodes)))
-    settings = f"num-supernodes={nodes} client-resources-num-cpus=1 init-args-num-cpus={workers}"
-    if not gpus:
-        return settings
-    # Ray packs fractions onto one GPU until it is full, and counts in ten-thousandths.
-    share = math.floor(10_000 / math.ceil(workers / gpus)) / 10_000
-    return f"{settings} client-resources-num-gpus={share}"
 
 
 def _write_app(folder: Path, run_config: dict[str, Any]) -> Path:

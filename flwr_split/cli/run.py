@@ -22,6 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="go through `flwr run` and Flower's Simulation Runtime, instead of this process",
     )
     parser.add_argument(
+        "--ray-address", metavar="HOST:PORT", help="as --ray, on a Ray cluster that is running"
+    )
+    parser.add_argument(
         "--workers", type=int, help="clients that run at once (default: one a core)"
     )
 
@@ -46,10 +49,10 @@ def execute(arguments: argparse.Namespace) -> int:
     for name in ("nodes", "workers"):
         if (count := getattr(arguments, name)) is not None and count < 1:
             raise ConfigError(f"--{name} {count} is too few: give 1 or more.")
-    if arguments.ray:
+    if arguments.ray or arguments.ray_address:
         from flwr_split.cli.ray_run import run_on_ray
 
-        return run_on_ray(config, arguments.nodes, arguments.workers)
+        return run_on_ray(config, arguments.nodes, arguments.workers, arguments.ray_address)
     from flwr_split.app import client_app, server_app
     from flwr_split.app.runtime import simulate
 

@@ -22,7 +22,7 @@ from flwr_split.client.turn import LocalTurn, NetworkTurn, Turn
 from flwr_split.cut.recorded import RecordedProgram
 from flwr_split.errors import ConfigError, SplitError, place_in_users_code
 from flwr_split.flower import flowers_mods_in
-from flwr_split.hardware import using_threads
+from flwr_split.hardware import device_for, using_threads
 from flwr_split.link import Invitation
 from flwr_split.messages import BODY, NOTE, Delivery, Failure, Hello, Ticket
 from flwr_split.randomness import HOST, Stream, holding
@@ -157,6 +157,12 @@ def train_pipelined(
     return train_on_server(
         attachment, batches, optimizer, in_flight, nullcontext(), loss=loss, balance=class_weights
     )
+
+
+def lane_device() -> torch.device:
+    """Return this turn's device: lanes take the visible GPUs in turn, or else the CPU."""
+    turn = _turn.get()
+    return turn.device if turn else device_for(0)
 
 
 def current_attachment() -> Attachment:

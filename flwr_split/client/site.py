@@ -28,6 +28,7 @@ class Site:
     def __init__(self, context: Context, run: str) -> None:
         self._context = context
         self._run = run
+        self.number = int(context.node_config.get("partition-id", context.node_id))
 
     def recall(self, name: str) -> ArrayRecord:
         """Return what was kept under a name, which may be nothing."""
@@ -47,8 +48,7 @@ class Site:
 
     def save_model(self, delivery: Delivery, body: ArrayRecord) -> Path:
         """Write the site's private part, with the body if the server released it."""
-        site = self._context.node_config.get("partition-id", self._context.node_id)
-        path = self.folder(delivery.folder) / f"site-{site}.safetensors"
+        path = self.folder(delivery.folder) / f"site-{self.number}.safetensors"
         state = ArrayRecord({**self.recall("head"), **body}).to_torch_state_dict()
         labels = self._context.state.config_records.get(_METADATA, ConfigRecord())
         metadata = {key: str(value) for key, value in labels.items()}

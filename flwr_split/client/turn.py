@@ -17,6 +17,7 @@ from flwr_split.cut import Program, check_model, follow_plan
 from flwr_split.cut.program import layout
 from flwr_split.errors import SplitError
 from flwr_split.flower import AwaitedArrays
+from flwr_split.hardware import device_for
 from flwr_split.link import Invitation, Link, LocalLink, Meter, NetworkLink, Packer
 from flwr_split.messages import BODY, Receipt, Ticket, select
 from flwr_split.randomness import Stream, holding
@@ -28,6 +29,8 @@ class Turn:
     def __init__(self, ticket: Ticket, site: Site, stream: Stream) -> None:
         self.head: ArrayRecord = AwaitedArrays(self._fetch_head)
         self.attachment: Attachment | None = None
+        # Sites in step share a lane, and run at once.
+        self.device = device_for(ticket.lane if ticket.order == "turn" else site.number)
         self._ticket = ticket
         self._site = site
         self._stream = stream

@@ -254,6 +254,7 @@ class _Round:
             **self._ticket,
             loop_seed=loop_seed,
             body_seed=None if self._host else body_seed,
+            lane=lane.index,
             order=lane.order,
             invitation=invitation,
         )

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from flwr.app import ArrayRecord
@@ -10,7 +11,7 @@ from flwr.app import ArrayRecord
 from flwr_split.body import Body, OptimizerFactory, Session
 from flwr_split.cut import Program
 from flwr_split.errors import LinkError, one_line
-from flwr_split.hardware import device_for, using_threads
+from flwr_split.hardware import server_device, using_threads
 from flwr_split.link import Frame, Message, Packer, decode, encode
 from flwr_split.server.frozen import FrozenPart
 from flwr_split.server.joining import Joiner, joiner_for, stands_alone
@@ -44,7 +45,7 @@ class Host:
         """Return a fresh copy of the lane's body, or the one its clients use together."""
         body = self._bodies.get(lane)
         if body is None:
-            device = device_for(lane.index)
+            device = server_device(lane.index)
             state = self.frozen.body_on(device) | lane.body.to_torch_state_dict()
             body = Body(self.program, state, device)
         if lane.order != "turn":
@@ -61,6 +62,7 @@ class HostedTurn:
         self._turn = turn
         self._lane = turn.lane
         self._seed = seed
+        self._threads: ExitStack | None = None
         self._session: Session | None = None
 
     def serve(self, request: Frame) -> Frame:
@@ -75,8 +77,10 @@ class HostedTurn:
         if step := steps.get(message["op"]):
             return encode(step(message))
         self._wait_until_due()
-        with using_threads(self._host.threads):
-            reply = encode(self._packer.answer(self._answer, message))
+        if self._threads is None:  # Setting them empties the cache of compiled kernels.
+            self._threads = ExitStack()
+            self._threads.enter_context(using_threads(self._host.threads))
+        reply = encode(self._packer.answer(self._answer, message))
         self._turn.meter.count(request, reply)
         return reply
 
@@ -88,6 +92,8 @@ class HostedTurn:
             if self._session and (self._lane.order != "step" or not self._lane.queue):
                 self._session.close()
         self._session = None
+        if self._threads:
+            self._threads.close()
 
     def _answer(self, request: Message) -> Message:
         if self._session is None:
