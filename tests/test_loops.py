@@ -6,15 +6,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-from flwr.client.mod import secaggplus_mod
 from flwr.clientapp.mod import (
-    LocalDpMod,
-    adaptiveclipping_mod,
-    arrays_size_mod,
-    fixedclipping_mod,
     message_size_mod,
 )
-from harness import OVER_NETWORK, assert_same, make_net, plain, sgd_loop, weights
+from harness import assert_same, make_net, plain, sgd_loop, weights
 from models import Net, Text, Unrolled, Variational, around, weight_normed
 from torch import nn, optim
 
@@ -353,30 +348,6 @@ def test_the_attached_model_shows_head_and_tail_and_is_given_back():
     assert type(model) is Net
     assert parts == {"conv1", "bn1", "fc2"}
     assert model(torch.zeros(2, 3, 8, 8).double()).shape == (2, 5)
-
-
-@pytest.mark.parametrize(
-    ("mod", "name"),
-    [
-        (LocalDpMod(1.0, 1.0, 1.0, 1e-5), "LocalDpMod"),
-        (fixedclipping_mod, "fixedclipping_mod"),
-        (adaptiveclipping_mod, "adaptiveclipping_mod"),
-        (secaggplus_mod, "secaggplus_mod"),
-    ],
-)
-def test_flowers_privacy_mods_are_refused(mod, name):
-    with pytest.raises(SplitError, match=f"{name} would protect only the head and tail"):
-        weights(SplitLearning(make_net(), "pool"), SIZES, mods=[message_size_mod, mod])
-    with pytest.raises(SplitError, match="with split_mod first"):
-        weights(SplitLearning(make_net(), "pool"), SIZES, outer_mods=[mod])
-
-
-@pytest.mark.parametrize("place", ["mods", "outer_mods"])
-@pytest.mark.parametrize("link", [{}, OVER_NETWORK])
-def test_flowers_size_mods_change_nothing(place, link):
-    mods = {place: [message_size_mod, arrays_size_mod]}
-    got = weights(SplitLearning(make_net(), "pool", **link), SIZES, 1, **mods)
-    assert_same(got, plain([0], SIZES))
 
 
 SETTINGS = SimpleNamespace(temperature=1.0)

@@ -15,16 +15,17 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, Result, Strategy
 from torch import nn
 
-from flwr_split.body import OptimizerFactory, name_factory
-from flwr_split.cut import Program, check_overlap, plan_cut
+from flwr_split.body import OptimizerFactory
+from flwr_split.cut import check_overlap, plan_cut
 from flwr_split.errors import ConfigError, SplitError, make_folder
 from flwr_split.hardware import cores
 from flwr_split.link import Packer
 from flwr_split.link.network import DEFAULT_ADDRESS, check_addresses
 from flwr_split.messages import select
 from flwr_split.randomness import derive_seed
-from flwr_split.selection import Scorer, Selection
+from flwr_split.selection import Scorer
 from flwr_split.server import Aggregator, Client, Engine, Lane, Outcome, Roster, Setup
+from flwr_split.strategies.arguments import check_arrays, selection_from
 
 
 class SplitStrategy(FedAvg):
@@ -125,15 +126,7 @@ class SplitStrategy(FedAvg):
                 "With a local loss the body computes its own: give a cut and no tail."
             )
         check_addresses(link_address, link_public_address)
-        chosen = None
-        if (selection, selection_budget, selection_trim, selection_train_on) != (
-            None,
-            None,
-            0,
-            "all",
-        ):
-            budget = 0.5 if selection_budget is None else selection_budget
-            chosen = Selection(_rule_name(selection), budget, selection_trim, selection_train_on)
+        chosen = selection_from(selection, selection_budget, selection_trim, selection_train_on)
         self.release_body, self.sites_dir, self.on_round = release_body, sites_dir, on_round
         self.site_models: dict[int, str] = {}
         self.seed = seed
@@ -197,7 +190,7 @@ class SplitStrategy(FedAvg):
         All arrays hold the whole model; with private heads, those after the first hold the body.
         """
         program = self._program
-        _check_arrays(initial_arrays, program)
+        check_arrays(initial_arrays, program)
         private = self.heads == "private"
         if private and evaluate_fn:
             raise ConfigError(
@@ -334,32 +327,6 @@ class SplitStrategy(FedAvg):
         metrics["bytes_up"] = outcome.meter.up.total()
         metrics["bytes_down"] = outcome.meter.down.total()
         return metrics
-
-
-def _check_arrays(arrays: ArrayRecord, program: Program) -> None:
-    odd = sorted(set(arrays) ^ set(program.keys)) or [
-        key
-        for key, tensor in program.blank_state.items()
-        if tuple(arrays[key].shape) != tensor.shape
-        or (tensor.is_floating_point() and not arrays[key].dtype.startswith("float"))
-    ]
-    if odd:
-        raise ConfigError(
-            f"initial_arrays and the model disagree on the key {odd[0]!r}: pass "
-            "ArrayRecord(model.state_dict())."
-        )
-
-
-def _rule_name(selection: str | Scorer | None) -> str:
-    if not callable(selection):
-        return selection or "balanced"
-    named = name_factory(cast(Any, selection))
-    if named is None or named["keywords"]:
-        raise ConfigError(
-            "Clients cannot import this scorer by name: define it as a function in a module, or "
-            "pass it in the ClientApp, as prepare(model, loader, scorer=...)."
-        )
-    return str(named["name"])
 
 
 class _LaneGrid:
