@@ -65,6 +65,32 @@ def test_folders_within_classes_are_patients(tmp_path):
     assert (len(train), len(test), train & test) == (8, 2, set())
 
 
+@pytest.mark.parametrize("labelled", [False, True])
+@pytest.mark.parametrize("name", ["sub-x{}_ses-{}", "Patient_{}_slice{}", "P{}/{}", "{1}/pat{0}"])
+def test_paths_name_patients(tmp_path, name, labelled):
+    files = {f"{'ab'[n % 2]}/{name.format(n // 6, n % 6)}.png": grey(n // 6) for n in range(30)}
+    table = {"t.csv": "f,label\n" + "".join(f"{file},{file[0]}\n" for file in files)}
+    data = load(write(tmp_path, files | table if labelled else files))
+    assert (len(data.test), len(data.test.batch(torch.arange(6))[0].unique())) == (6, 1)
+
+
+def test_stages_are_not_patients(tmp_path):
+    files = {f"a/pT{n % 3}/path{n % 4}_{n}.png": grey(n) for n in range(30)}
+    assert len(set(load(write(tmp_path, files)).records.patients)) == 30
+
+
+def test_patient_folders_may_lie_deeper(tmp_path):
+    files = {f"a/T{n % 3}/x{n // 3}/1.png": grey(n // 3) for n in range(30)}
+    test = load(write(tmp_path, files)).test
+    assert (len(test), len(test.batch(torch.arange(6))[0].unique())) == (6, 2)
+
+
+def test_a_table_names_files_without_their_zeros(tmp_path):
+    files = {f"{n:03}.png": grey(n) for n in (0, 1, 2, 17)}
+    data = load(write(tmp_path, files | {"t.csv": ",scan,label\n0,17,a\n1,0,b\n2,2,a"}))
+    assert everything(data).max((1, 2, 3)).tolist() == [17, 0, 2]
+
+
 def test_a_photo_is_turned_upright(tmp_path):
     pixels = np.arange(9, dtype=np.uint8).reshape(3, 3)
     exif = Image.Exif()
@@ -122,6 +148,7 @@ def test_a_table_labels_the_files(tmp_path, cell):
         ({"1.png": grey(0), "t.csv": "f,label\n1.png,a\n2.png,b"}, "row 3, has '2.png' .* no such"),
         ({"a/1.png": grey(0), "b/1.png": grey(0), "t.csv": "f,label\n1.png,a"}, "several files"),
         ({"1.png": grey(0), "t.csv": "x,label\n5,a"}, "No column of .* names the files"),
+        ({"1.png": grey(0), "t.csv": "f,id,label\n1.png,7,a\n1.png,8,a"}, "row 3, .* to another"),
         ({"1.png": grey(0), "a.csv": "", "b.csv": ""}, "several tables"),
     ],
 )

@@ -121,7 +121,7 @@ def test_a_sites_error_stays_in_its_log(tmp_path, frames, caplog):
         (lambda f: f.rename(columns={"age": "ages"}), r"'age' .* not at site 1 \(did you mean"),
         (lambda f: f.assign(ward=3), "numbers at site 1 but text at site 0"),
         (lambda f: f.assign(label=f.label.map({"b": "yes", "c": "no"})), "spell them alike"),
-        (lambda f: f.assign(label=f.dose), 'Set task="classification"'),
+        (lambda f: f.assign(label=f.dose + f.age), 'Set task="classification"'),
     ],
 )
 def test_sites_that_differ_are_refused(tmp_path, frames, change, message):
@@ -189,6 +189,23 @@ def test_predict_gives_quantities_that_match_the_runs_score(tmp_path, frames, ca
     assert main(["predict", f"{tmp_path}/run", path, "-o", f"{tmp_path}/out.csv"]) == 0
     errors = (pd.read_csv(tmp_path / "out.csv").prediction - frames[0].dose).abs()
     assert errors[frames[0].split == "test"].mean() == pytest.approx(metrics[0]["mae"], 1e-4)
+
+
+def test_predict_notices_other_codes_and_units(tmp_path, capsys):
+    frame = patients(100, ["a", "b"], ["average", "good"], 0)
+    run_here(tmp_path / "run", f"dataset={save(tmp_path, [frame])[0]}", 1)
+    new = frame[:2].assign(ward=["good", "average"])
+    for change, status, message in (
+        ({}, 0, ""),
+        ({"dose": 0.5}, 0, "'dose' is about 0.5 here"),
+        ({"ward": [0, 1]}, 1, "row 2, has '0' in the column 'ward', where the model knows average"),
+    ):
+        capsys.readouterr()
+        assert (
+            main(["predict", f"{tmp_path}/run", *save(tmp_path, [new.assign(**change)])]) == status
+        )
+        errors = capsys.readouterr().err
+        assert message in errors if message else not errors
 
 
 def test_predict_takes_arrays(tmp_path, capsys):

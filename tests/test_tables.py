@@ -134,7 +134,7 @@ def test_options(tmp_path):
 
 def test_identifiers_are_not_features(tmp_path):
     names = ["ID", "PatientID", "MRN", "Last Name", "visit_no", "SampleId", "lipid", "valid", "PT"]
-    frame = pd.DataFrame({name: torch.arange(30) % 7 for name in [*names, "level"]})
+    frame = pd.DataFrame({name: torch.arange(30) % 7 for name in names}).assign(level=[0, 1] * 15)
     assert csv(tmp_path, frame.to_csv()).schema.features == ["lipid", "pt", "valid"]
     for numbers in (range(500, 530), range(4_000_000, 7_000_000, 100_003)):
         with pytest.raises(ConfigError, match="look like identifiers in the column 'x'"):
@@ -150,6 +150,52 @@ def test_a_patient_stays_on_one_side(tmp_path, title, group):
     data = csv(tmp_path, f"{title},who,level\n{rows}", group=group)
     train, test = (set(part.inputs.flatten().tolist()) for part in (data.train, data.test))
     assert (data.schema.features, len(train), len(test), train & test) == (["who"], 16, 4, set())
+
+
+PATIENT_TITLES = ["record_id", "study_id", "USUBJID", "Patient No.", "Patient #", "Patienten-ID"]
+
+
+@pytest.mark.parametrize("title", [*PATIENT_TITLES, "Patient.ID", "Fallnummer", "hospital_number"])
+def test_patients_are_found_as_exports_name_them(tmp_path, title):
+    rows = "".join(f"{n},{n % 3},{7 * (n % 20)},{n % 20},{n % 2}\n" for n in range(100))
+    data = csv(tmp_path, f"id,site_id,{title},who,level\n{rows}")
+    train, test = (set(part.inputs.flatten().tolist()) for part in (data.train, data.test))
+    assert (data.schema.features, len(train), len(test), train & test) == (["who"], 16, 4, set())
+
+
+def test_a_few_studies_are_not_patients(tmp_path):
+    rows = "".join(f"{n % 2},{n % 7},{n % 3}\n" for n in range(50))
+    assert len(csv(tmp_path, f"study_id,x,level\n{rows}").test) == 10
+
+
+@pytest.mark.parametrize(
+    ("copies", "labels"),
+    [([2, 1], ["ill", "well"]), (["C50", "Z00"], [1, 0]), ([2.59, 3.9, 5.2], [100.1, 151, 201])],
+)
+def test_the_target_is_not_a_feature(tmp_path, copies, labels):
+    text = pd.DataFrame({"x": copies * 15, "level": labels * 15}).to_csv(index=False)
+    with pytest.raises(ConfigError, match="the target again in the column 'x'"):
+        csv(tmp_path, text)
+    assert len(csv(tmp_path, text, keep="x").schema.features) == 1
+    assert len(csv(tmp_path, f"{text}{copies[0]},{labels[1]}\n").schema.features) == 1
+
+
+@pytest.mark.parametrize("code", [-99, 999])
+def test_a_code_for_a_missing_value_is_not_a_measurement(tmp_path, code):
+    cells = [20, 35, 99, 140, 99] * 8
+    assert column(tmp_path, cells) == cells
+    with pytest.raises(ConfigError, match=f"row 42, has '{code}' .* code for a missing value"):
+        column(tmp_path, [*cells, code, code])
+    assert column(tmp_path, [*cells, code, code], keep="x")[-1] == code
+    with pytest.raises(ConfigError, match=r"'level', which looks like a code"):
+        csv(tmp_path, "x,level\n" + "".join(f"1,{n}\n" for n in [*cells, 0.5, code, code]))
+
+
+@pytest.mark.parametrize("mark", [".", "?", "#NULL!", "#DIV/0!"])
+def test_what_spss_and_excel_write_for_no_value_is_missing(tmp_path, mark):
+    rows = f"1,f,a,train\n3,m,b,train\n{mark},{mark},a,train\n5,f,{mark},train\n4,m,b,test\n"
+    data = csv(tmp_path, f"x,sex,level,split\n{rows}")
+    assert (data.schema.names, data.train.inputs.tolist()[2:]) == (["a", "b"], [[0.5, 2]])
 
 
 def test_whole_numbers_are_classes_only_if_they_look_it(tmp_path):
@@ -169,7 +215,7 @@ FAULTS = {
     "row 3, has '<5' in the column 'body_weight'": TABLE.replace("52", "<5"),
     "row 3, has '1e99' in the column 'body_weight'": TABLE.replace("52", "1e99"),
     "row 2, has '150 cm'": "height,level\n150 cm,0.5\n150 cm,1.5\n",
-    "row 2, has 'kg'": "x,level\nkg,mmol/l\n1,0.5\n",
+    "row 2, has 'mmol/l'": "x,level\nkg,mmol/l\n1,0.5\n",
     "row 6, has 'Total' .* not a sample": TABLE + "Total,1230.75,,11.25,train\n",
     "row 3, cannot be read": TABLE.replace("52", '"52'),
     "row 4, is held out, but its patient": TABLE.replace("9,", "07,"),
@@ -179,6 +225,7 @@ FAULTS = {
     r"no column 'level' \(did you mean 'levels'": TABLE.replace("level", "levels"),
     "two columns named 'body_weight'": TABLE.replace("sex", "BODY_WEIGHT"),
     "not UTF-8 text": TABLE.replace("sex", "gén").encode("latin-1"),
+    "as R's write.table": '"x","level"\n"1",5,0.5\n"2",6,1.5\n',
     "no rows below": TABLE.splitlines()[0],
     "is empty": "",
 }

@@ -10,7 +10,7 @@ from flwr_split.data.schema import Column, Moments, Schema, some
 from flwr_split.errors import ConfigError, did_you_mean
 
 Kind = TypeVar("Kind", bound=Schema)
-_FAR_APART = 4  # Standard deviations.
+FAR_APART = 4  # Standard deviations.
 
 
 def agree(sites: Mapping[str, Kind]) -> Kind:
@@ -146,7 +146,7 @@ def _stranger(values: Mapping[str, set[str]]) -> str | None:
 def _far_apart(what: str, sites: Mapping[str, Moments]) -> Iterator[str]:
     known = [(site, moments) for site, moments in sites.items() if moments.variance]
     for (site, one), (other_site, other) in itertools.combinations(known, 2):
-        if abs(one.mean - other.mean) > _FAR_APART * (one.scale + other.scale) / 2:
+        if abs(one.mean - other.mean) > FAR_APART * (one.scale + other.scale) / 2:
             yield (
                 f"The mean of {what} is {one.mean:.4g} at {site} but {other.mean:.4g} at "
                 f"{other_site}: are the units the same?"

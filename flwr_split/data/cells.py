@@ -77,8 +77,11 @@ class Table:
             )
 
 
-def read_cells(path: Path, expected: Collection[str]) -> Table:
-    """Read a table. Its header is the row that has the most of the `expected` titles."""
+def read_cells(path: Path, expected: Collection[str], values: Collection[str] = ()) -> Table:
+    """Read a table. Its header is the row that has the most of the `expected` titles.
+
+    `values` are known categories, which do not mark a row of totals even if one is "average".
+    """
     keys = set(map(key_of, expected))
     reader = {".xlsx": _read_workbook, ".parquet": _read_parquet}.get(path.suffix.lower())
     try:
@@ -89,7 +92,7 @@ def read_cells(path: Path, expected: Collection[str]) -> Table:
         raise ConfigError(f"{path} cannot be read: {error.strerror or error}.") from None
     if not len(table):
         raise ConfigError(f"{path} has no rows below its column names: export it again.")
-    _refuse_totals(table)
+    _refuse_totals(table, values)
     return table
 
 
@@ -210,6 +213,11 @@ def _assemble(path: Path, rows: Iterator[Row], keys: set[str], separator: str) -
     if not chunks:
         return Table(path, pandas.DataFrame(), {})
     cells = pandas.concat(chunks).apply(lambda column: column.str.strip())
+    if len(header) == width - 1 and (cells[width - 1] != "").all():
+        raise ConfigError(
+            f"{path} has one more cell in each row than names in row {line}, as R's write.table "
+            "saves it: use row.names=FALSE, or add the name that is missing."
+        )
     header = [title.strip() for title in [*header, *[""] * width][:width]]
     places = [place for place in range(width) if header[place] or (cells[place] != "").any()]
     # An unnamed first column is the row numbers that pandas and R write.
@@ -232,8 +240,9 @@ def _titles(path: Path, header: list[str]) -> dict[str, str]:
     return titles
 
 
-def _refuse_totals(table: Table) -> None:
+def _refuse_totals(table: Table, values: Collection[str]) -> None:
     for _, row in table.cells.tail(3).iterrows():
         for key, cell in row.items():
-            if _TOTAL.fullmatch(fold(cell)) and (same := table.cells[key] == cell).sum() == 1:
+            marks = _TOTAL.fullmatch(fold(cell)) and fold(cell) not in values
+            if marks and (same := table.cells[key] == cell).sum() == 1:
                 table.refuse(key, same, ", so it is a summary and not a sample: remove the row")

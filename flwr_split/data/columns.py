@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from flwr_split.data.cells import Table
 from flwr_split.data.reading import fold
 
-MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "<na>"]
-_NO_NUMBER = [*MISSING, "none", "-", "\N{EN DASH}", "\N{EM DASH}", ".", "?"]
+_SPREADSHEET_ERRORS = ["#n/a", "#nv", "#null!", "#div/0!", "#value!", "#wert!", "#num!", "#ref!"]
+_MISSING = ["", "na", "n/a", "nan", "null", "<na>", ".", "?", *_SPREADSHEET_ERRORS]
+_NO_NUMBER = [*_MISSING, "none", "-", "\N{EN DASH}", "\N{EM DASH}"]
 _SPACES = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{RIGHT SINGLE QUOTATION MARK}"
 _LIKE_A_NUMBER = rf"[^\w<>]*[0-9][0-9.,{_SPACES}]*(e[-+]?[0-9]+)?[^\w+]*"
 _WITH_A_UNIT = r"^[-+]?[0-9][0-9.,]*\s*([^\W\d].*)$"
@@ -28,8 +29,13 @@ def categories(table: Table, key: str) -> Categories:
     """Read a column as categories."""
     codes, texts = table.column(key).factorize()
     folded = [fold(text) for text in texts.tolist()]
-    places = {name: place for place, name in enumerate(sorted(set(folded).difference(MISSING)))}
+    places = {name: place for place, name in enumerate(sorted(set(folded).difference(_MISSING)))}
     return Categories(np.array([places.get(name, -1) for name in folded])[codes], list(places))
+
+
+def is_filled(table: Table, key: str) -> NDArray[np.bool_]:
+    """Mark the rows whose cell is not missing."""
+    return ~table.column(key).str.lower().isin(_MISSING).to_numpy()
 
 
 class Numbers:

@@ -106,7 +106,8 @@ class Records:
         if len(both):
             raise ConfigError(
                 f"{self.labels.place(both[0])} is held out, but its patient is among the training "
-                "samples too: put each patient on one side, or remove the split."
+                "samples too: put each patient on one side, or remove the split. If they are "
+                'different patients, set group="none".'
             )
         self._latest: Dataset | None = None
 

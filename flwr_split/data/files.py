@@ -17,6 +17,7 @@ import torch
 from flwr_split.data.cells import SUFFIXES, Table
 from flwr_split.data.dataset import Records
 from flwr_split.data.labels import Labels
+from flwr_split.data.patients import patients_in_folders, patients_in_names
 from flwr_split.data.reading import Reading, split_of
 from flwr_split.data.scans import DECODERS, File, Images, decoder_for
 from flwr_split.data.schema import Cohort, Schema, some
@@ -26,7 +27,6 @@ from flwr_split.errors import ConfigError, SplitError
 T = TypeVar("T")
 _STORE_FORMAT = 1
 _MOST_PIXELS = 2**24
-_FEWEST_PATIENT_FOLDERS = 10
 _HUGGING_FACE = re.compile(
     r"(.*/)?(train[^/]*\.parquet|.*\.arrow|metadata\.jsonl)|.*/metadata\.csv"
 )
@@ -162,11 +162,12 @@ def read_class_folders(listing: Listing, reading: Reading) -> Records:
     notes = ["Each folder's name is a class."]
     if listing.others:
         notes.append(f"Skipped {len(listing.others):,} other file(s): {some(listing.others)}.")
-    folders = {name: paths[name][1] for name in names if len(paths[name]) > 2}
-    groups = None
-    if len(set(folders.values())) >= _FEWEST_PATIENT_FOLDERS and not reading.group:
-        groups = np.array([folders.get(name, name) for name in names])
-        notes.append("The folders within the classes are patients, and are held out as a whole.")
+    within, groups = ["/".join(paths[name][1:]) for name in names], None
+    if not reading.group:
+        groups = patients_in_folders(within, notes)
+        groups = patients_in_names(within, notes) if groups is None else groups
+        if groups is None:
+            notes.append("No patient is seen to have several files, so each file counts as one.")
     labels = Labels.of_texts([paths[name][0] for name in names], files.place, reading)
     marked = np.array([splits[name] == held_out for name in names])
     return Records(str(root), files, labels, marked, groups, notes)
@@ -191,8 +192,17 @@ def named_in(
             known[form].append(name)
     cells = {key: [*map(_comparable, table.cells[key].tolist())] for key in with_ending or keys}
     hits = {key: sum(cell in known for cell in cells[key]) for key in cells}
-    best = [key for key in hits if hits[key] == max(hits.values())]
-    if not with_ending and not any(hits.values()):
+    # A spreadsheet drops the zeros of 0017. Unnamed row numbers are no such names.
+    padded = defaultdict[str, list[str]](list)
+    for form in filter(str.isdecimal, known):
+        padded[form.lstrip("0") or "0"] += known[form]
+    known |= {form: found for form, found in padded.items() if form not in known}
+    scores = {
+        key: (n if key.startswith("unnamed:") else sum(cell in known for cell in cells[key]), n)
+        for key, n in hits.items()
+    }
+    best = [key for key in scores if scores[key] == max(scores.values())]
+    if not with_ending and not any(found for found, _ in scores.values()):
         raise ConfigError(
             f"No column of {table.path} names the files in {listing.root}, such as "
             f"{listing.scans[0]!r}: add one or, if its columns are the features, give the table."

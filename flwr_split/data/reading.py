@@ -9,16 +9,20 @@ from flwr_split.errors import ConfigError
 
 _BETWEEN_WORDS = re.compile(r"[\s_-]+")
 _ZERO_FRACTION = re.compile(r"^(-?\d+)[.,]00?$")
-_PERSON = "patient|subject|subj|participant|person"
-_NUMBER = "id|identifier|no|nr|num|number|code|key|uid"
-PATIENT = re.compile(  # "PT" alone is the prothrombin time.
-    rf"{_PERSON}|({_PERSON}|pat|pt|medicalrecord|nhs)({_NUMBER})|mrn|pid|rid|seqn"
+_PERSON = "patient|patienten|paciente|paziente|subject|subj|participant|proband|person"
+_NUMBER = r"(id|identifier|no|nr|num|number|nummer|code|key|uid)\.?|#"
+_PATIENT = re.compile(  # "PT" alone is the prothrombin time. REDCap's record is a patient.
+    rf"{_PERSON}|({_PERSON}|pat|pt|medicalrecord|record|nhs)\.?({_NUMBER})|id\.?({_PERSON})"
+    r"|id|mrn|pid|rid|eid|seqn|usubjid"
+)
+_CASE = re.compile(
+    rf"(case|fall|study|hospital|chart|encounter|admission|hadm|stay|accession|insurance)\.?"
+    rf"({_NUMBER})|({_PERSON}|full)?\.?name|accession|ssn|email"
 )
 _IDENTIFIER = re.compile(
-    rf"{PATIENT.pattern}|(case|record|visit|encounter|admission|stay|study|series|sample|scan"
-    rf"|image|row|accession|insurance|phone)({_NUMBER})|({_PERSON}|first|last|sur|full|given"
-    r"|family)?name|index|indexlevel\d+|unnamed:\d+|no\.|nr\.?|#|ssn|email|phone|address|accession"
-    r"|dob|birthdate|dateofbirth"
+    rf"{_PATIENT.pattern}|{_CASE.pattern}|(visit|series|sample|scan|image|row|phone)\.?({_NUMBER})"
+    r"|(first|last|sur|given|family|vor|nach)\.?name|index|indexlevel\d+|unnamed:\d+|no\.|nr\.?|#"
+    r"|phone|address|dob|birthdate|dateofbirth|geburtsdatum"
 )
 _ENDS_IN_ID = re.compile(r"(?i:(.*[\s_.-])?(id|uid|uuid))|.*[a-z](ID|Id|UID)")
 
@@ -71,6 +75,16 @@ def key_of(title: str) -> str:
 def is_identifier(title: str) -> bool:
     """Whether a column's title says that it names a person or a record."""
     return bool(_IDENTIFIER.fullmatch(key_of(title)) or _ENDS_IN_ID.fullmatch(title.strip()))
+
+
+def names_a_patient(key: str) -> bool:
+    """Whether a column's key says that it names the patient."""
+    return bool(_PATIENT.fullmatch(key))
+
+
+def names_a_case(key: str) -> bool:
+    """Whether a column's key says that its rows with one value are likely to be one patient's."""
+    return bool(_CASE.fullmatch(key)) and key not in ("hospitalid", "hospitalcode")
 
 
 def split_of(name: str) -> str | None:

@@ -9,16 +9,23 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from flwr_split.data.cells import Table, read_cells
-from flwr_split.data.columns import MISSING, Categories, Numbers, categories
+from flwr_split.data.columns import Categories, Numbers, categories, is_filled
 from flwr_split.data.dataset import Records
-from flwr_split.data.files import Listing, named_in
+from flwr_split.data.files import Files, Listing, named_in
 from flwr_split.data.labels import FEW_VALUES, SET_TASK, Labels
-from flwr_split.data.reading import PATIENT, Reading, is_identifier, key_of, listed, split_of
+from flwr_split.data.patients import (
+    numbers_rows,
+    patient_column,
+    patients_in_column,
+    patients_in_names,
+)
+from flwr_split.data.reading import Reading, is_identifier, key_of, listed, split_of
 from flwr_split.data.schema import Cohort, Column, Schema, some
+from flwr_split.data.suspects import coded_as_missing, count_records, repeats
 from flwr_split.errors import ConfigError
 
 MAX_CATEGORIES = 32
-_ENOUGH_TO_TELL = 20  # Different numbers, for them to look like identifiers.
+_CODED = ", which looks like a code for a missing value: empty such cells, or list it under keep"
 _NOT_A_NUMBER = "correct the cell, or list the column under categorical or ignore"
 
 
@@ -31,17 +38,18 @@ def read_table(path: Path, reading: Reading, listing: Listing | None = None) -> 
     if not reading.one_of_several:
         for name in listed(reading.ignore):
             table.find(name, "correct it under ignore")
-    if not (labelled := _is_filled(table, target)).any():
+    if not (labelled := is_filled(table, target)).any():
         raise ConfigError(f"{path} has no values in the column {title!r}: fill them in.")
     if not labelled.all():
         table.notes.append(f"Left out for want of a label: {_rows(table, ~labelled)}.")
     table, held_out = _split(table.take(labelled), reading, ignored | {target})
-    group = _group(table, reading, target)
+    group = patient_column(table, reading, target)
     others = [key for key in table.titles if key not in {target, *ignored}]
     files = named_in(table, others, listing, reading)
-    inputs = files or _features(table, [k for k in others if k not in ("split", group)], reading)
-    groups = _patients(table, group) if group else np.array(files.names) if files else None
+    groups = _patients(table, group, files, reading)
     labels = _labels(table, target, reading)
+    others = [key for key in others if key not in ("split", group)]
+    inputs = files or _features(table, others, labels, reading)
     return Records(str(path), inputs, labels, held_out, groups, table.notes)
 
 
@@ -53,18 +61,21 @@ class Features:
         self._numbers = Numbers(table, reading.decimal)
         self._found: dict[str, NDArray[np.float64] | Categories] = {}
 
-    def add(self, key: str) -> None:
+    def add(self, key: str, labels: Labels) -> None:
         """Read a column as what it seems to be."""
         table, reading = self._table, self._reading
         categorical = key in map(key_of, listed(reading.categorical))
         vouched_for = categorical or key in map(key_of, listed(reading.keep))
         if not categorical and self._numbers.are_in(key):
             self._found[key] = numbers = self._numbers.read(key, _NOT_A_NUMBER)
-            if not vouched_for and _count_records(numbers):
+            if not vouched_for and count_records(numbers):
                 raise ConfigError(
                     f"{table.path} has what look like identifiers in the column "
                     f"{table.name(key)!r}: list it under ignore or, if it is a feature, under keep."
                 )
+            if not vouched_for:
+                table.refuse(key, coded_as_missing(numbers), _CODED)
+            self._refuse_label(key, numbers, labels)
             return
         self._found[key] = found = categories(table, key)
         if not vouched_for and len(found.names) > min(MAX_CATEGORIES, max(4, len(table) / 2)):
@@ -72,6 +83,15 @@ class Features:
                 f"{table.path} has {len(found.names):,} different texts in the column "
                 f"{table.name(key)!r}, as identifiers, dates and free text do: list it under "
                 "ignore or, if they are categories, under categorical."
+            )
+        if not labels.regression:
+            self._refuse_label(key, np.where(found.codes < 0, np.nan, found.codes), labels)
+
+    def _refuse_label(self, key: str, values: NDArray[Any], labels: Labels) -> None:
+        if key not in map(key_of, listed(self._reading.keep)) and repeats(values, labels):
+            raise ConfigError(
+                f"{self._table.path} has the target again in the column {self._table.name(key)!r}: "
+                "list it under ignore or, if it is known before the target is, under keep."
             )
 
     def describe(self, cohort: Cohort) -> dict[str, Any]:
@@ -128,7 +148,7 @@ class Features:
         return np.where(places < 0, np.nan, places == np.arange(1, len(agreed)))
 
 
-def _features(table: Table, keys: list[str], reading: Reading) -> Features:
+def _features(table: Table, keys: list[str], labels: Labels, reading: Reading) -> Features:
     features = Features(table, reading)
     named = [*listed(reading.keep), *listed(reading.categorical)]
     kept = {table.find(name, "correct it under keep or categorical") for name in named}
@@ -137,22 +157,8 @@ def _features(table: Table, keys: list[str], reading: Reading) -> Features:
         table.notes.append(f"Left out as identifiers: {', '.join(map(table.name, identifiers))}.")
     for key in keys:
         if key not in identifiers:
-            features.add(key)
+            features.add(key, labels)
     return features
-
-
-def _count_records(values: NDArray[np.float64]) -> bool:
-    """Whether numbers run on one by one, or are long without being rounded."""
-    values = values[~np.isnan(values)]
-    found = np.unique(values)
-    if len(found) < _ENOUGH_TO_TELL or (found % 1).any():
-        return False
-    long = np.median(found) >= 1e5 and (found % 10).any()
-    return bool(long or (len(found) == len(values) and found[-1] - found[0] < 1.1 * len(found)))
-
-
-def _is_filled(table: Table, key: str) -> NDArray[np.bool_]:
-    return ~table.column(key).str.lower().isin(MISSING).to_numpy()
 
 
 def _rows(table: Table, mask: NDArray[np.bool_]) -> str:
@@ -165,6 +171,8 @@ def _labels(table: Table, key: str, reading: Reading) -> Labels:
         return Labels.of_texts(table.column(key).tolist(), table.place, reading)
     values = numbers.read(key, 'correct the cell, or set task="classification"')
     table.refuse(key, np.isnan(values), ", which is not a number: correct the cell or empty it")
+    if key not in map(key_of, listed(reading.keep)):
+        table.refuse(key, coded_as_missing(values), _CODED)
     found = np.unique(values)
     if reading.task == "regression" or (found % 1).any():
         return Labels(values[:, None], table.place)
@@ -193,25 +201,21 @@ def _split(table: Table, reading: Reading, taken: set[str]) -> tuple[Table, Any]
     return table.take(used), (parts == held_out)[used]
 
 
-def _group(table: Table, reading: Reading, target: str) -> str | None:
-    if reading.group == "none":
-        return None
-    if reading.group:
-        key = table.find(reading.group, "correct group")
-    else:
-        keys = [key for key in sorted(table.cells) if PATIENT.fullmatch(key) or key == "id"]
-        taken = {target, *map(key_of, listed(f"{reading.keep},{reading.categorical}"))}
-        keys = [key for key in keys if key not in taken and _is_filled(table, key).any()]
-        if not keys:
-            table.notes.append("No column names the patient, so each row counts as one: see group.")
-            return None
-        key = min(keys, key=lambda key: table.cells[key].nunique())
-    table.notes.append(f"Rows with the same {table.name(key)!r} are held out together.")
-    return key
-
-
-def _patients(table: Table, key: str) -> NDArray[Any]:
-    codes, names = categories(table, key)
-    table.refuse(key, codes < 0, ', which names the patient: fill it in, or set group="none"')
-    # A spreadsheet drops leading zeros.
-    return np.unique([name.lstrip("0") for name in names], return_inverse=True)[1][codes]
+def _patients(
+    table: Table, key: str | None, files: Files | None, reading: Reading
+) -> NDArray[Any] | None:
+    found = patients_in_column(table, key) if key else None
+    if files and not reading.group and (not key or numbers_rows(table, key)):
+        named = patients_in_names(files.names, table.notes)
+        found = found if named is None else named
+    if found is None and not reading.group:
+        table.notes.append("No column names the patient, so each row counts as one: see group.")
+    if not files:
+        return found
+    _, first, file = np.unique(files.names, return_index=True, return_inverse=True)
+    if found is None:
+        return file
+    if key:
+        problem = ", but an earlier row gives its file to another: set group, or remove one row"
+        table.refuse(key, found != found[first][file], problem)
+    return found
