@@ -93,6 +93,8 @@ def test_dtype_and_layout_stay(name):
         normal(30, 30) > 0,
         (normal(30, 30) > 0) / 0.9,
         normal(30, 30) + torch.full((30, 30), -1e9).triu(1),
+        (normal(30, 30) + torch.full((30, 30), -1e4).triu(1)).bfloat16(),
+        normal(30, 30).abs() * 1e20,
         normal(30, 30).log(),
         normal(30, 30) / 0,
         normal(7),
@@ -101,6 +103,13 @@ def test_dtype_and_layout_stay(name):
 )
 def test_integers_masks_overflows_and_small_tensors_bypass_it(name, tensor):
     assert_same(crossed(name, "activations", tensor)[0], tensor, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", LOSSY)
+def test_predictions_with_a_large_offset_cross_exactly(name):
+    packer, outputs = Packer(name), 101_325 + 50 * normal(128, 1)
+    reply = packer.answer(lambda _: {"activations": [outputs]}, {"call": 0})
+    assert torch.equal(packer.unpack(reply)["activations"][0], outputs)
 
 
 def test_a_frame_cannot_ask_for_more_memory_than_a_frame_may_have():

@@ -45,6 +45,7 @@ JOINS = {
     "alone": lambda new, _: new,
     "activation": lambda new, _: F.gelu(new),
     "pooled": lambda new, _: F.max_pool2d(F.relu(new), 3, 1, 1),
+    "pooled, then changed": lambda new, old: F.max_pool2d(F.relu(new), 3, 1, 1).add_(old),
     "pooled in place": lambda new, _: F.max_pool2d((new := new * 2).relu_(), 3, 1, 1) + new,
     "skip": lambda new, old: new + old,
     "product": lambda new, old: new * old.sigmoid(),

@@ -121,16 +121,35 @@ def test_where_nothing_can_overlap_it_is_refused():
         )
 
 
-def test_an_output_without_a_batch_dimension_is_refused():
-    class Summing(Skipping):
+@pytest.mark.parametrize(
+    "change", [lambda out: out.sum(0), lambda out: out.cumsum(0), lambda out: out / out.size(0)]
+)
+def test_a_model_that_mixes_samples_is_refused(change):
+    class Mixing(Skipping):
         def forward(self, x):
-            return super().forward(x).sum(0)
+            return change(super().forward(x))
 
-    with pytest.raises(SplitError, match="micro-batches cannot be joined"):
+    with pytest.raises(SplitError, match="another result in micro-batches"):
         weights(
-            SplitLearning(Summing().double(), "head", micro_batches=2),
-            make=lambda: Summing().double(),
+            SplitLearning(Mixing().double(), "head", micro_batches=2),
+            make=lambda: Mixing().double(),
         )
+
+
+def test_ignored_labels_and_a_reused_buffer_change_nothing():
+    def ignoring(data):
+        return [(images, labels.masked_fill(torch.arange(8) < 3, -100)) for images, labels in data]
+
+    def reusing(model, data):
+        buffer = torch.empty_like(data[0][0])
+        batches = ({"label": y, "x": buffer.copy_(x)} for x, y in ignoring(data))
+        train_pipelined(model, batches, sgd(model), in_flight=3)
+
+    def fresh(model, data):
+        train_pipelined(model, ignoring(data), sgd(model), in_flight=3)
+
+    got = weights(strategy(False, "head", micro_batches=4), (32,), 1, make, loop=reusing)
+    assert_same(got, weights(strategy(False, "head"), (32,), 1, make, loop=fresh))
 
 
 def test_a_step_with_the_loss_on_the_server_leaves_no_tensors_behind():

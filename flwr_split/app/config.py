@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     BaseModel,
@@ -140,7 +140,7 @@ class RunConfig(BaseModel):
             rule = re.sub("String should match.*", "package.module:Class", rule)
             rule = rule.removeprefix("Value error, ")
             raise ConfigError(f"{key}={values[key]!r} is not valid: {rule}.") from None
-        if config.heads and config.strategy not in ("multi-site", "fslearning"):
+        if config.heads and config.strategy in set(get_args(Method)) - {"multi-site", "fslearning"}:
             raise ConfigError('heads is for "multi-site" and "fslearning": remove it.')
         if config.selecting and not config.is_split:
             raise ConfigError(f"{config.strategy} is a baseline on all samples: remove selection.")

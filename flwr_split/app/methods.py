@@ -70,7 +70,14 @@ def build_strategy(
     if config.strategy == "local-loss" and task.regression:
         raise ConfigError("local-loss is for classes, not for quantities: choose another strategy.")
     if ":" in config.strategy:
-        return _users_strategy(config.strategy)(*cut, **options)
+        options |= {} if config.groups == "auto" else {"groups": config.groups}
+        try:
+            return _users_strategy(config.strategy)(*cut, **options)
+        except TypeError as error:
+            raise ConfigError(
+                f"strategy={config.strategy!r} cannot be built ({error}): let it take the "
+                "arguments of SplitStrategy, and set no key that it lacks."
+            ) from None
     if config.strategy in _PLAIN:
         return _PLAIN[config.strategy](*cut, **options)
     if config.strategy == "gsfl":

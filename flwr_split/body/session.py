@@ -1,15 +1,14 @@
 """Answers one client's requests during one turn. docs/design.md lists the requests."""
 
-import functools
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.optim import Optimizer
 
+from flwr_split.body.losses import mean_loss
 from flwr_split.body.optimizers import OptimizerFactory, mirror
 from flwr_split.cut import BodyCode, Program
 from flwr_split.cut.frozen import Seal
@@ -18,25 +17,6 @@ from flwr_split.errors import SplitError, one_line
 from flwr_split.link import Message
 from flwr_split.nested import find, replace
 from flwr_split.randomness import Stream, holding
-
-
-def mean_loss(
-    name: str, outputs: Tensor, labels: Tensor, balance: list[float] | None = None
-) -> Tensor:
-    """Return the "mse" or "cross-entropy" of a batch; `balance` weights the classes."""
-    outputs = outputs.float() if outputs.dtype.itemsize < 4 else outputs
-    if name == "mse":
-        return F.mse_loss(outputs, labels)
-    if balance is None:
-        return F.cross_entropy(outputs, labels)
-    # Unlike torch's weighted mean, this divides by the batch size, so that batches add up.
-    weights = _constant(tuple(balance), outputs.dtype, outputs.device)
-    return (F.cross_entropy(outputs, labels, reduction="none") * weights[labels]).mean()
-
-
-@functools.lru_cache(maxsize=64)
-def _constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.tensor(values, dtype=dtype, device=device)
 
 
 class Body:
@@ -154,8 +134,8 @@ class Session:
                         "it can compute a loss only if its result is the model's output"
                     )
                 labels = self._to_device(request["labels"])
-                loss = mean_loss(request["loss"], results[0], labels, request.get("balance"))
-                results = [loss * request["part"] if "part" in request else loss]
+                options = map(request.get, ("balance", "count"))
+                results = [mean_loss(request["loss"], results[0], labels, *options)]
         reply: Message = {"activations": results}
         if assigned := [place for place in self.body.assigned() if place not in self._assigned]:
             self._assigned += assigned

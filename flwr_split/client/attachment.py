@@ -1,7 +1,8 @@
 """Turns the user's model into one whose body runs behind a link, and back."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from flwr_split.client.feed import Feed
 from flwr_split.client.following import Follower
 from flwr_split.client.guard import Guard
-from flwr_split.client.overlap import Flight
+from flwr_split.client.overlap import Divider, Flight
 from flwr_split.client.remote import RemoteBody
 from flwr_split.client.standins import StandIn
 from flwr_split.cut import BodyCode, Program, check_overlap
@@ -63,7 +64,7 @@ class Attachment:
         self.feed = Feed(self, Selection(**ticket.selection) if ticket.selection else None, memory)
         self.wants_batches = bool(ticket.selection or ticket.local_loss or ticket.order == "step")
         self.program = program
-        self.micro_batches = ticket.micro_batches
+        self._divider = Divider(self, ticket.micro_batches, ticket.codec != "none")
         self._ticket = ticket
         self._still = self._freeze_head() if ticket.heads == "frozen" else []
         self.modules = dict(model.named_modules())
@@ -102,16 +103,22 @@ class Attachment:
         check_overlap(self.program, self._ticket.order == "step" or self._ticket.local_loss)
         self._check_inputs(arguments)
         self._prepare()
-        return Flight(self, arguments, **loss)
+        return self._divider.launch(arguments, **loss)
 
     def peek(self, inputs: Any) -> list[Any]:
         """Return the head's activations in eval mode, which changes no statistics."""
-        modes = {module: module.training for module in self.modules.values()}
         arguments = {"0": replace(inputs, Tensor, lambda tensor: tensor.to(self.device))}
+        with self.evaluating(), holding(None):
+            return self._head(arguments)[1]
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Put the model into eval mode, without gradients, within the block."""
+        modes = {module: module.training for module in self.modules.values()}
         self.model.eval()
         try:
-            with torch.no_grad(), holding(None):
-                return self._head(arguments)[1]
+            with torch.no_grad():
+                yield
         finally:
             for module, mode in modes.items():
                 module.training = mode
@@ -156,7 +163,7 @@ class Attachment:
 
     def _run(self, arguments: dict[str, Any], **extra: Any) -> Any:
         """Run head, body and tail. `extra` goes to the server with the activations."""
-        if self.micro_batches > 1:
+        if self._ticket.micro_batches > 1:
             return self.launch(arguments, **extra).land()
         self._check_inputs(arguments)
         return self._through(arguments, functools.partial(self.body.call, **extra))

@@ -175,15 +175,23 @@ def _labels_of(batch: Any) -> Tensor:
     return _as_pair(batch)[1]
 
 
-def _as_pair(batch: Any) -> tuple[Any, Tensor]:
+def pair_of(batch: Any) -> tuple[Any, Any]:
+    """Return the inputs and the labels of a batch."""
     if isinstance(batch, dict) and len(batch) == 2:  # As Flower's examples have them.
         batch = [batch[key] for key in sorted(batch, key=lambda key: key in ("label", "labels"))]
-    if isinstance(batch, tuple | list) and len(batch) == 2:
-        inputs, labels = batch
-        if isinstance(labels, Tensor) and labels.dim() == 1 and not labels.is_floating_point():
-            return inputs, labels.long()
+    if not (isinstance(batch, tuple | list) and len(batch) == 2):
+        raise SplitError(
+            "This needs each batch's labels: have the loader yield (inputs, labels), or a dict of "
+            "just those two."
+        )
+    return batch[0], batch[1]
+
+
+def _as_pair(batch: Any) -> tuple[Any, Tensor]:
+    inputs, labels = pair_of(batch)
+    if isinstance(labels, Tensor) and labels.dim() == 1 and not labels.is_floating_point():
+        return inputs, labels.long()
     raise SplitError(
         "Selection and LocalLoss are for classification: have the loader yield (inputs, labels), "
-        "with one class number for each sample. Only the rules balanced and random take other "
-        "dict batches."
+        "with one class number for each sample."
     )

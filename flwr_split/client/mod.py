@@ -2,7 +2,7 @@
 
 import logging
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import closing, nullcontext
 from contextvars import ContextVar
 from typing import Any, TypeVar, cast
@@ -131,7 +131,7 @@ def prepare(model: nn.Module, loader: "DataLoader[Any]", scorer: Scorer | None =
 
 def train_pipelined(
     model: nn.Module,
-    batches: Iterable[Sequence[Tensor]],
+    batches: Iterable[Any],
     optimizer: Optimizer,
     *,
     loss: str = "cross-entropy",
@@ -152,6 +152,8 @@ def train_pipelined(
             f"train_pipelined cannot take loss={loss!r} with in_flight={in_flight!r}: use "
             f"'cross-entropy' or 'mse', and 1 to {MAX_IN_FLIGHT} batches."
         )
+    if class_weights and loss == "mse":
+        raise ConfigError("class_weights are for classes: remove them.")
     if attachment.program.tail or not isinstance(attachment.program, RecordedProgram):
         raise ConfigError("With a tail or a relayed model, compute the loss in your own loop.")
     return train_on_server(
@@ -169,7 +171,7 @@ def current_attachment() -> Attachment:
     """Return what `attach` made in this handler."""
     turn = _turn.get()
     if turn is None or turn.attachment is None:
-        raise SplitError("No model is attached: call attach(model, msg) first.")
+        raise SplitError("This needs a strategy of flwr-split, and attach(model, msg) before it.")
     return turn.attachment
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, cast
 
@@ -10,8 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from flwr_split.body import count_labels
+from flwr_split.client.feed import pair_of
+from flwr_split.cut.inspection import surroundings
 from flwr_split.cut.recorded import RecordedProgram
-from flwr_split.errors import SplitError
+from flwr_split.errors import LinkError, SplitError
 from flwr_split.nested import find, replace
 from flwr_split.randomness import holding
 
@@ -24,18 +27,19 @@ MAX_IN_FLIGHT = 16
 class Flight:
     """A batch whose head has run, part by part, and whose activations are on their way."""
 
-    def __init__(self, attachment: "Attachment", arguments: dict[str, Any], **loss: Any) -> None:
+    def __init__(
+        self, attachment: "Attachment", arguments: dict[str, Any], parts: int, /, **loss: Any
+    ) -> None:
         self._attachment, self._has_loss = attachment, bool(loss)
         program, modules = cast(RecordedProgram, attachment.program), attachment.modules
-        self.size = len(find(arguments, Tensor)[0])
-        # BatchNorm needs two samples.
-        count = max(1, min(attachment.micro_batches, self.size // 2))
+        self.size = _batch_size(arguments)
+        count = max(1, min(parts, self.size // 2))  # BatchNorm needs two samples.
         self._ends = [self.size * part // count for part in range(count + 1)]
         self._parts = []
         for start, end in itertools.pairwise(self._ends):
             own, extra = (self._rows(value, start, end) for value in (arguments, loss))
             if loss and count > 1:
-                extra["part"] = (end - start) / self.size
+                extra["count"] = count_labels(loss["loss"], loss["labels"])
             with holding(None):
                 variant = program.variant_for(modules, own)
                 crossing, kept = variant.run_head(modules, own, attachment.stream)
@@ -57,25 +61,62 @@ class Flight:
             ]
         if self._has_loss or len(outputs) == 1:
             return sum(outputs[1:], outputs[0])
-        joined = map(self._joined, *(find(output, Tensor) for output in outputs))
+        joined = map(torch.cat, zip(*(find(output, Tensor) for output in outputs), strict=True))
         return replace(outputs[0], Tensor, lambda _: next(joined))
 
     def _rows(self, value: Any, start: int, end: int) -> Any:
         return replace(value, Tensor, lambda t: t[start:end] if t.shape[:1] == (self.size,) else t)
 
-    def _joined(self, *parts: Tensor) -> Tensor:
-        sizes = [(end - start,) for start, end in itertools.pairwise(self._ends)]
-        if [part.shape[:1] for part in parts] != sizes:
+
+class Divider:
+    """Makes sure, once for each form of call, that a model treats samples one by one."""
+
+    def __init__(self, attachment: "Attachment", parts: int, lossy: bool) -> None:
+        self._attachment, self._parts, self._lossy = attachment, parts, lossy
+        self._checked: set[tuple[bool, ...]] = set()
+
+    def launch(self, arguments: dict[str, Any], **loss: Any) -> Flight:
+        """Run the head on each micro-batch, and send its activations."""
+        size = _batch_size(arguments)
+        divided = tuple(tensor.shape[:1] == (size,) for tensor in find(arguments, Tensor))
+        if self._parts > 1 and size >= 4 and divided not in self._checked:
+            self._check(arguments)
+            self._checked.add(divided)
+        return Flight(self._attachment, arguments, self._parts, **loss)
+
+    def _check(self, arguments: dict[str, Any]) -> None:
+        leaves: Any = (Tensor, int, float)
+        with self._attachment.evaluating():
+            whole = find(Flight(self._attachment, arguments, 1).land(), leaves)
+            try:
+                joined = find(Flight(self._attachment, arguments, self._parts).land(), leaves)
+                same = all(map(self._alike, whole, joined))
+            except LinkError:
+                raise
+            except (RuntimeError, ValueError, IndexError):
+                same = False
+        if not same:
             raise SplitError(
-                f"The model returns shape {tuple(parts[0].shape)} for {sizes[0][0]} samples, so "
-                "its micro-batches cannot be joined: put the batch first, or drop micro_batches."
+                "The model gives another result in micro-batches: make the batch the first "
+                "dimension of all its inputs and outputs, or drop micro_batches."
             )
-        return torch.cat(parts)
+
+    def _alike(self, whole: Any, joined: Any) -> bool:
+        if not (isinstance(whole, Tensor) and whole.is_floating_point()):
+            return torch.equal(torch.as_tensor(whole), torch.as_tensor(joined))
+        rough = self._lossy or whole.element_size() < 4 or any(surroundings()[1:])
+        size = whole.nan_to_num(0, 0, 0).abs().max().item() * (0.05 if rough else 0.002)
+        return whole.shape == joined.shape and whole.allclose(joined, 0, size, equal_nan=True)
 
 
+def _batch_size(arguments: dict[str, Any]) -> int:
+    return next((len(tensor) for tensor in find(arguments, Tensor) if tensor.dim()), 1)
+
+
+@torch.enable_grad()
 def train_on_server(
     attachment: "Attachment",
-    batches: Iterable[Sequence[Tensor]],
+    batches: Iterable[Any],
     optimizer: Optimizer,
     in_flight: int,
     autocast: AbstractContextManager[Any],
@@ -83,7 +124,7 @@ def train_on_server(
 ) -> float:
     """Take a step for each batch with the loss on the server, and return its mean."""
     device = attachment.device
-    on_device = ((inputs.to(device), labels.to(device)) for inputs, labels in batches)
+    on_device = ((inputs.to(device), labels.to(device)) for inputs, labels in map(pair_of, batches))
     total, samples = torch.zeros((), device=device), 0
     optimizer.zero_grad()
     for mean, size in _losses(attachment, on_device, in_flight, autocast, loss):
@@ -113,7 +154,8 @@ def _losses(
     flying = deque[Flight]()
     for inputs, labels in batches:
         with autocast, torch.autograd.graph.saved_tensors_hooks(_stashed, lambda tensor: tensor):
-            flying.append(attachment.launch({"0": inputs}, labels=labels, **loss))
+            # The loader may reuse its memory before this batch's backward pass.
+            flying.append(attachment.launch({"0": inputs.clone()}, labels=labels, **loss))
         flying[-1].train_body_now()
         if len(flying) < in_flight:
             yield torch.zeros(()), 0

@@ -115,7 +115,8 @@ def _relus_before_pooling(nodes: list[Node], needed_later: list[Node]) -> dict[N
         alone = type(source) is Node and (not relu.changes or _is_fresh(source, nodes, readers))
         if alone and readers[relu] == 1 and not getattr(pool.module, "return_indices", False):
             wrappers[relu] = lambda _: lambda x, *_, **__: x
-            wrappers[pool] = lambda run: lambda *args, **kwargs: run(*args, **kwargs).relu()
+            # Unlike `relu`, this keeps its input, so that its result may be changed in place.
+            wrappers[pool] = lambda run: lambda *a, **k: torch.threshold(run(*a, **k), 0, 0)
     return wrappers
 
 

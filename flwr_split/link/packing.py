@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 
 from flwr_split.errors import LinkError
-from flwr_split.link.codecs import BFloat16, Codec, Float16, find_codec
+from flwr_split.link.codecs import Codec, Float16, find_codec
 from flwr_split.link.frames import MAX_FRAME_BYTES, Message, Packed, memory_order
 from flwr_split.nested import replace
 
 _KINDS = ("activations", "gradients")
 _FEWEST_VALUES = 64
-_MASKED = 1e4  # Additive masks are at least this far below zero.
+_MASKED = 9e3  # Additive masks are -10,000 or less, before rounding.
+_LARGEST = 1e15  # Sums of squares stay finite.
+_OFFSET = 64  # Standard deviations.
 _NOISE_SHIFTS = 1 << 14
 
 
@@ -29,10 +31,7 @@ class Packer:
         first, slash, second = name.partition("/")
         codecs = map(find_codec, (first, second if slash else first))
         self._coarse = dict(zip(_KINDS, codecs, strict=True))
-        self._fine = {
-            kind: codec if isinstance(codec, BFloat16 | None) else Float16()
-            for kind, codec in self._coarse.items()
-        }
+        self._fine = {kind: codec and Float16() for kind, codec in self._coarse.items()}
         self._is_lossy = any(self._coarse.values())
         self._has_tail = has_tail
         self._random = random.Random(seed)
@@ -76,9 +75,11 @@ class Packer:
             if not codec or not tensor.is_floating_point() or tensor.numel() < _FEWEST_VALUES:
                 return tensor
             values = tensor.detach().float().contiguous()
-            if _must_stay(values, kind):
+            if _must_stay(values, kind) or (not coarse and _has_an_offset(values)):
                 return tensor
             parts = codec.encode(values, self._noise(values) if kind == "gradients" else None)
+            if not (isinstance(parts, list) and all(isinstance(part, Tensor) for part in parts)):
+                raise LinkError(f"{type(codec).__name__}.encode must return a list of tensors.")
             if sum(part.nbytes for part in parts) >= tensor.nbytes:
                 return tensor
             return Packed(tensor.dtype, list(tensor.shape), memory_order(tensor), coarse, parts)
@@ -90,6 +91,12 @@ class Packer:
         if not codec or not 0 < math.prod(packed.shape) * packed.dtype.itemsize <= MAX_FRAME_BYTES:
             raise LinkError("A frame is malformed: it packs a tensor that it should not.")
         values = codec.decode(packed.parts, torch.Size(packed.shape))
+        if list(values.shape) != packed.shape:
+            raise LinkError(
+                f"{type(codec).__name__}.decode must return the shape that it is given."
+            )
+        if packed.dtype == torch.float16:  # Rounding up must not overflow.
+            values = values.clamp(*(sign * torch.finfo(packed.dtype).max for sign in (-1, 1)))
         restored = torch.empty_permuted(
             packed.shape, packed.order, dtype=packed.dtype, device=values.device
         )
@@ -108,10 +115,18 @@ class Packer:
         return self._pool.narrow(0, self._random.randrange(_NOISE_SHIFTS), count).view_as(like)
 
 
+def _has_an_offset(values: Tensor) -> bool:
+    """Whether rows differ by little beside their size, as predictions of air pressure do."""
+    if values.dim() != 2:
+        return False
+    spread, mean = torch.std_mean(values, 0, correction=0)
+    return bool((mean.abs() > _OFFSET * spread).any())
+
+
 def _must_stay(values: Tensor, kind: str) -> bool:
     """Whether a tensor has overflowed, is a mask, or has had one added."""
     low, high = torch.stack(values.aminmax()).tolist()
-    if not math.isfinite(high - low):
+    if not max(high, -low) < _LARGEST:
         return True
     if kind == "gradients":
         return False

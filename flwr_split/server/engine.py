@@ -185,7 +185,7 @@ class _Round:
             "frozen": {} if hosted else engine.frozen.tensors,
             "selection": vars(setup.selection) if training and setup.selection else None,
             "local_loss": training and setup.local_loss,
-            "codec": setup.codec,
+            "codec": setup.codec if training or setup.codec == "none" else "fp16",
             "micro_batches": setup.micro_batches,
         }
 
@@ -244,7 +244,9 @@ class _Round:
         invitation = None
         if self._host:
             self._invitations.append(
-                self._engine.link().invite(self._host.endpoint(turn, body_seed, setup.codec))
+                self._engine.link().invite(
+                    self._host.endpoint(turn, body_seed, self._ticket["codec"])
+                )
             )
             invitation = dataclasses.asdict(self._invitations[-1])
             del content[setup.arrays_key]
