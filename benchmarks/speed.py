@@ -93,7 +93,11 @@ def deployed(_) -> None:
     with own_superlink(PYTHONPATH=str(HERE)) as link:
         for node in range(4):
             add_supernode(link, f"partition-id={node}")
-        for name, in_flight in (("your own loop", 0), ("loss on the server", 1)):
+        for name, in_flight in (
+            ("your own loop", 0),
+            ("loss on the server", 1),
+            ("4 in flight", 4),
+        ):
             settings = {"strategy": "SplitFed", "nodes": 4, "steps": 800, "rounds": 1}
             (turns,) = run_own_app(link, settings | {"in-flight": in_flight})
             first, last = (
@@ -110,31 +114,21 @@ def deployed(_) -> None:
 
 
 def scale(_) -> None:
-    """GSFL in 10 groups with 32 samples a client, in process and on Ray, over 20 rounds."""
-    for flags in ([], ["--ray"]):
-        for nodes in (100, 1000):
-            with tempfile.TemporaryDirectory() as folder:
-                data = REFERENCE.write(Path(folder, "data.npz"), 1000 * BATCH)
-                settings = {"model": REFERENCE.model, "cut": REFERENCE.cut, "dataset": data}
-                settings |= {"groups": 10, "local-steps": 1, "num-server-rounds": 20}
-                process = start(folder, "gsfl", settings, f"--nodes={nodes}", *flags)
-                memory = {}
-                while process.poll() is None:
-                    if len(metrics(folder)) in {2, 19} - memory.keys():
-                        memory[len(metrics(folder))] = _server_megabytes(process.pid)
-                    time.sleep(0.1)
-                each = median(row["train_seconds"] for row in metrics(folder)) / nodes
-            print(
-                f"  {'Ray' if flags else 'in process':10} {nodes:5} clients: {1000 * each:5.1f} ms "
-                f"each; the server has {memory[2]:.0f} MB after round 2, {memory[19]:.0f} after 19",
-                flush=True,
-            )
-
-
-def _server_megabytes(pid: int) -> float:
-    command = psutil.Process(pid)
-    family = (p for p in command.children(recursive=True) if "flwr-simulation" in p.name())
-    return next(family, command).memory_info().rss / 1e6
+    """GSFL on Ray in 10 groups, with one step a client, over 20 rounds."""
+    for nodes in (100, 1000):
+        with tempfile.TemporaryDirectory() as folder:
+            data = REFERENCE.write(Path(folder, "data.npz"), 1000 * BATCH)
+            settings = {"model": REFERENCE.model, "cut": REFERENCE.cut, "dataset": data}
+            settings |= {"groups": 10, "local-steps": 1, "num-server-rounds": 20}
+            process, memory = start(folder, "gsfl", settings, f"--nodes={nodes}", "--ray"), {}
+            while process.poll() is None:
+                if (done := len(metrics(folder))) in {2, 10, 19} - memory.keys():
+                    family = psutil.Process(process.pid).children(recursive=True)
+                    (server,) = (p for p in family if p.name() == "flwr-simulation")
+                    memory[done] = round(server.memory_info().rss / 1e6)
+                time.sleep(0.2)
+            each = 1000 * median(row["train_seconds"] for row in metrics(folder)) / nodes
+        print(f"  {nodes:5} clients: {each:.1f} ms each; server MB by round: {memory}", flush=True)
 
 
 def startup(_) -> None:
