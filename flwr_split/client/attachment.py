@@ -83,7 +83,7 @@ class Attachment:
             # Libraries read the signature to know what they may pass.
             enter = _Forward(functools.partial(self._enter, module.forward))
             vars(module)["forward"] = functools.update_wrapper(enter, module.forward, updated=())
-        absent = {key for key in program.keys if program.tied.get(key, key) in self._frozen}
+        absent = set(program.frozen_among(program.keys))
         self._hooks = [model.register_state_dict_post_hook(functools.partial(_without, absent))]
         if program.body_keys:
             self._hooks.append(model.register_load_state_dict_pre_hook(_refuse_loading))

@@ -34,16 +34,15 @@ class Flight:
         program, modules = cast(RecordedProgram, attachment.program), attachment.modules
         self.size = _batch_size(arguments)
         count = max(1, min(parts, self.size // 2))  # BatchNorm needs two samples.
-        self._ends = [self.size * part // count for part in range(count + 1)]
+        whole = {"count": count_labels(loss["loss"], loss["labels"])} if loss and count > 1 else {}
         self._parts = []
-        for start, end in itertools.pairwise(self._ends):
+        for start, end in itertools.pairwise(self.size * n // count for n in range(count + 1)):
             own, extra = (self._rows(value, start, end) for value in (arguments, loss))
-            if loss and count > 1:
-                extra["count"] = count_labels(loss["loss"], loss["labels"])
             with holding(None):
                 variant = program.variant_for(modules, own)
                 crossing, kept = variant.run_head(modules, own, attachment.stream)
-            self._parts.append((variant, kept, attachment.body.start(variant, crossing, **extra)))
+            call = attachment.body.start(variant, crossing, **extra, **whole)
+            self._parts.append((variant, kept, call))
 
     def train_body_now(self) -> None:
         """Let the body have its gradients, which the server has computed, before they return."""

@@ -48,7 +48,7 @@ class RemoteBody:
         """Return the body's results. With `loss` and `labels`, the result is that loss."""
         return self.start(variant, activations, **extra).results()
 
-    def start(self, variant: BodyCode, activations: list[Any], **extra: Any) -> "Call":
+    def start(self, variant: BodyCode, activations: list[Any], **extra: Any) -> Call:
         """Send activations without waiting for the results."""
         request = self._forward_request(variant, activations, extra)
         sent = find(activations, Tensor)

@@ -62,7 +62,6 @@ class Program(ABC):
     names_read: Collection[str] = ()  # The attributes that recorded code took for constants.
     outside: Collection[Outside] = ()
     entrances: Collection[str] = ("",)  # The modules that a loop may call.
-    round_trips = 1
 
     def __init__(self, model: nn.Module, cut: str | None, tail: str | None) -> None:
         self.cut, self.tail = cut, tail
@@ -99,6 +98,11 @@ class Program(ABC):
         named = {self.tied.get(key, key) for key in keys}
         self.frozen = self.plan["frozen"] = [key for key in self.keys if key in named]
         self.body_weights = [key for key in self.body_weights if key not in named]
+
+    def frozen_among(self, keys: list[str]) -> list[str]:
+        """Return the keys that name a frozen weight, by its first name or another."""
+        frozen = set(self.frozen)
+        return [key for key in keys if self.tied.get(key, key) in frozen]
 
     def travelling(self, keys: list[str]) -> list[str]:
         """Return the keys that are neither frozen nor a tied tensor's second name."""

@@ -38,7 +38,6 @@ class RelayedProgram(Program):
         super().__init__(model, cut, tail)
         self.plan["route"] = route
         self.side_inputs = route["side_inputs"]
-        self.round_trips = len(route["train"])
         self._route = route
         self._paths = {s["path"] for m in ("train", "eval") for t in route[m] for s in t["steps"]}
         self._cached = [p for p, m in model.named_modules() if hugging_face.has_cache(m)]

@@ -224,7 +224,7 @@ class SplitStrategy(FedAvg):
             trained = result.arrays or select(initial_arrays, program.travelling(keys))
             result.arrays = engine.frozen.added_to(trained, keys)
             if private:
-                given = [k for k in program.client_keys if program.tied.get(k, k) in program.frozen]
+                given = program.frozen_among(program.client_keys)
                 body = engine.frozen.added_to(trained, given + keys * self.release_body)
                 self.site_models = engine.deliver(body, folder, timeout)
                 log(logging.INFO, "The sites saved their models: %s", self.site_models)
