@@ -20,6 +20,7 @@ from flwr_split.data.reading import Reading, fold, listed
 from flwr_split.errors import ConfigError, did_you_mean
 
 PARTITION_ID = "{partition-id}"
+_NUMBERS = r"^\d+(\.\d+)?( *, *\d+(\.\d+)?)+$"
 
 Method = Literal[
     "centralized",
@@ -83,7 +84,14 @@ class RunConfig(BaseModel):
     schedule: Literal["constant", "cosine"] = "constant"
     momentum: float = Field(default=0.9, ge=0, lt=1)
     weight_decay: NonNegativeFloat = 0.0
-    class_weights: Literal["none", "balanced"] = "none"
+    class_weights: Literal["none", "balanced"] | Annotated[str, Field(pattern=_NUMBERS)] = "none"
+    dp_epsilon: PositiveFloat | Literal[""] = ""
+    dp_delta: float = Field(default=1e-5, gt=0, lt=1)
+    dp_clip: PositiveFloat = 1.0
+    dp_mode: Literal["sgd", "local"] = "sgd"
+    bounds: str = ""
+    categories: str = ""
+    encrypt: Literal["", "body", "heads", "both"] = ""
     bootstrap: NonNegativeInt = 0
     fraction_train: float = Field(default=1.0, gt=0, le=1)
     seed: int = Field(default=0, ge=0, lt=2**63)

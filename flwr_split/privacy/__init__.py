@@ -1,0 +1,1 @@
+"""Differential privacy, homomorphic encryption, and the rules of a site."""
