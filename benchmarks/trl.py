@@ -12,12 +12,12 @@ SHAPE, OUTPUTS, BATCH, RANK = (128, 8, 8, 8), 256, 8, 32
 
 def rebuilt(layer: TRL, x: torch.Tensor) -> torch.Tensor:
     """Compute the layer's result from its full weight."""
-    factors = [*layer.contraction.factors, layer.output_factor]
+    factors = [*layer.contraction.factors, layer.output.weight]
     if layer.core is None:
         weight = tensorly.cp_to_tensor((None, factors))
     else:
-        weight = tensorly.tucker_to_tensor((layer.core, factors))
-    return x.flatten(1) @ weight.reshape(-1, OUTPUTS) + layer.bias
+        weight = tensorly.tucker_to_tensor((layer.core.weight.T.reshape(layer.ranks), factors))
+    return x.flatten(1) @ weight.reshape(-1, OUTPUTS) + layer.output.bias
 
 
 def milliseconds(function, *args) -> float:

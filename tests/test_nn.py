@@ -43,12 +43,13 @@ def test_tcl_is_tensorlys_contraction(shape, form):
 @forms
 def test_trl_is_tensorlys_dense_regression(shape, form):
     layer, x = scrambled(TRL(shape, 7, 3, form)), torch.randn(6, *shape).double()
-    factors = arrays([*layer.contraction.factors, layer.output_factor])
+    factors = arrays([*layer.contraction.factors, layer.output.weight])
     if form == "tucker":
-        weight = tensorly.tucker_to_tensor((*arrays([layer.core]), factors))
+        core = layer.core.weight.detach().T.reshape(layer.ranks).numpy()
+        weight = tensorly.tucker_to_tensor((core, factors))
     else:
         weight = tensorly.cp_to_tensor((None, factors))
-    expected = tensorly.tenalg.inner(x.numpy(), weight, len(shape)) + layer.bias.detach().numpy()
+    expected = tensorly.tenalg.inner(x.numpy(), weight, len(shape)) + arrays([layer.output.bias])[0]
     np.testing.assert_allclose(layer(x).detach(), expected, rtol=1e-9)
 
 
@@ -81,7 +82,7 @@ def test_from_linear_recovers_a_layer_of_low_rank(shape, form):
     torch.manual_seed(0)
     source, linear = scrambled(TRL(shape, 7, 2, form)), nn.Linear(math.prod(shape), 7).double()
     basis = torch.eye(math.prod(shape)).double().reshape(-1, *shape)
-    linear.weight.data = (source(basis) - source.bias).T.detach()
+    linear.weight.data = (source(basis) - source.output.bias).T.detach()
     x = torch.randn(6, *shape).double()
     with tensorly.backend_context("pytorch"):  # The user's choice does not matter, and stays.
         layer = TRL.from_linear(linear, shape, 2, form)
@@ -110,6 +111,16 @@ def test_each_model_can_be_cut_at_its_default(name):
     parts = split(model, model.default_cut, "out")
     torch.testing.assert_close(parts(x), model(x))
     assert model(x).shape == (2, 3)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"), [("cnn-tensor", (3, 32, 32)), ("lenet3d-tensor", (1, 32, 32, 32))]
+)
+def test_a_trls_core_can_be_the_whole_body(name, shape):
+    model, x = MODELS[name](shape, 3, False).eval(), torch.randn(2, *shape)
+    parts = split(model, "hidden.0.contraction", "hidden.0.output")
+    assert list(parts.body.state_dict()) == ["hidden.0.core.weight"]
+    torch.testing.assert_close(parts(x), model(x))
 
 
 @pytest.mark.parametrize("name", ["lenet3d", "alexnet3d", "resnet3d"])

@@ -75,7 +75,9 @@ class TRL(nn.Module):
     """A tensor regression layer: flatten-and-linear with a low-rank weight.
 
     Computes Y[o] = sum over i of X[i_0, ..., i_n] W[i_0, ..., i_n, o] + b[o], where W is in
-    Tucker form (`contraction.factors`, `core` and `output_factor`) or in CP form (no `core`).
+    Tucker or CP form. Three submodules run in turn, and a cut can follow each: `contraction`, a
+    TCL; `core`, a linear layer (None in the CP form); and `output`, a linear layer that holds the
+    outputs' factor and the bias.
 
     Parameters
     ----------
@@ -100,17 +102,19 @@ class TRL(nn.Module):
         super().__init__()
         *ranks, last = self.ranks = _ranks((*shape, outputs), rank, form)
         self.contraction = TCL(shape, ranks if form == "tucker" else last, form)
-        core = torch.randn(*ranks, last) / math.sqrt(math.prod(ranks)) if form == "tucker" else None
-        self.core = None if core is None else nn.Parameter(core)
-        self.output_factor = nn.Parameter(F.normalize(torch.randn(outputs, last), dim=1))
-        self.bias = nn.Parameter(torch.zeros(outputs)) if bias else None
+        self.core = nn.Linear(math.prod(ranks), last, bias=False) if form == "tucker" else None
+        self.output = nn.Linear(last, outputs, bias)
+        if self.core is not None:
+            nn.init.kaiming_normal_(self.core.weight, nonlinearity="linear")
+        with torch.no_grad():
+            self.output.weight.copy_(F.normalize(torch.randn(outputs, last), dim=1))
+        if bias:
+            nn.init.zeros_(self.output.bias)
 
     def forward(self, x: Tensor) -> Tensor:
         """Map a batch of shape (N, *shape) to one of shape (N, outputs)."""
         x = self.contraction(x).flatten(1)
-        if self.core is not None:
-            x = x @ self.core.flatten(0, -2)
-        return F.linear(x, self.output_factor, self.bias)
+        return self.output(x if self.core is None else self.core(x))
 
     @classmethod
     def from_linear(
@@ -128,7 +132,7 @@ class TRL(nn.Module):
             )
         layer = cls(shape, linear.out_features, rank, form, linear.bias is not None)
         weight = linear.weight.detach().T.reshape(*shape, -1).double().cpu().numpy()
-        targets = [*layer.contraction.factors, layer.output_factor]
+        targets = [*layer.contraction.factors, layer.output.weight]
         tensorly = require("tensorly", "tensor")
         values: list[Any]
         with tensorly.backend_context("numpy", local_threadsafe=True):
@@ -143,13 +147,14 @@ class TRL(nn.Module):
                 )
             else:
                 core, factors = tensorly.decomposition.tucker(weight, list(layer.ranks))
-                targets, values = [*targets, layer.core], [*factors, core]
+                targets.append(layer.core.weight)
+                values = [*factors, core.reshape(-1, layer.ranks[-1]).T]
         layer.to(linear.weight)
         with torch.no_grad():
             for target, value in zip(targets, values, strict=True):
                 target.copy_(torch.from_numpy(value.copy()))
-            if layer.bias is not None:
-                layer.bias.copy_(linear.bias)
+            if linear.bias is not None:
+                layer.output.bias.copy_(linear.bias)
         return layer
 
 
