@@ -3,6 +3,7 @@
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,9 +13,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from flwr_split.data.dataset import Records
+from flwr_split.data.given import Given
 from flwr_split.data.labels import FEW_VALUES, MAX_CLASSES, SET_TASK, Labels
 from flwr_split.data.reading import Reading
-from flwr_split.data.schema import Cohort, Schema
+from flwr_split.data.schema import Cohort, Schema, clamp
 from flwr_split.errors import ConfigError, one_line, require
 
 _KINDS = ("images", "labels")
@@ -31,20 +33,26 @@ class Arrays:
         dtype = np.uint8 if _are_pixels(values) else np.float32
         self._values = np.require(values, dtype, ["C", "W"])
 
-    def describe(self, cohort: Cohort) -> dict[str, Any]:
+    def describe(self, cohort: Cohort, given: Given) -> dict[str, Any]:
         """Return the shape, and the moments of rows."""
-        values = self._values
-        rows = [cohort.moments(column) for column in values.T] if values.ndim == 2 else []
+        values, rows = self._values, []
+        if values.ndim == 2:
+            width = values.shape[1]
+            names = self._fields if len(self._fields) == width else ["*"] * width
+            rows = [given.moments(n) or cohort.moments(values[:, i]) for i, n in enumerate(names)]
         form = {"shape": values.shape[1:], "fields": self._fields, "pixels": _are_pixels(values)}
         return {"kind": "arrays", "rows": rows, **form}
 
-    def encode(self, schema: Schema, _: list[str]) -> Tensor:
+    def encode(self, schema: Schema, notes: list[str]) -> Tensor:
         """Return the arrays, which must have the schema's form."""
         schema.require("arrays", self._source)
         ours = _form(self._values.shape[1:], _are_pixels(self._values), self._fields)
         if ours != (wanted := _form(schema.shape, schema.pixels, schema.fields)):
             raise ConfigError(f"{self._source} has inputs of {ours}, but the model takes {wanted}.")
-        return torch.from_numpy(self._values)
+        values, outside = clamp(self._values, schema.rows)
+        if outside.any():
+            notes.append(f"The inputs are clamped to their bounds in {outside.sum():,} sample(s).")
+        return torch.from_numpy(values)
 
 
 class _Split(NamedTuple):
@@ -89,7 +97,9 @@ def read_npz(path: Path, reading: Reading) -> Records:
     inputs = np.empty((len(labels.values), *splits[0].inputs.shape[1:]), _common_type(splits))
     np.concatenate([split.inputs for split in splits], out=inputs)
     held_out = np.arange(len(inputs)) >= count
-    groups = None if groups is None or held_out.any() else groups.reshape(count)
+    if groups is not None:  # Each held-out sample counts as a patient of its own.
+        codes = np.unique(groups.reshape(count), return_inverse=True)[1]
+        groups = np.concatenate([codes, np.arange(count, len(inputs))])
     return Records(source, Arrays(source, inputs), labels, held_out, groups)
 
 
@@ -121,7 +131,11 @@ def channels_first(images: NDArray[Any], path: Path) -> NDArray[Any]:
 
 
 def array_labels(
-    source: str, labels: NDArray[Any], reading: Reading, names: Sequence[str] = ()
+    source: str,
+    labels: NDArray[Any],
+    reading: Reading,
+    names: Sequence[str] = (),
+    title: str = "label",
 ) -> Labels:
     """Read typed labels: text names classes, integers number them, and floats are quantities."""
 
@@ -131,8 +145,8 @@ def array_labels(
     labels = _as_rows(labels)
     _require_finite(source, "label", labels)
     text = labels.dtype.kind in "OUS"
-    if not (text or names) and _are_quantities(source, labels, reading.task):
-        return Labels(labels.astype(np.float64), place)
+    if not (text or names) and _are_quantities(source, labels, Given(reading).task(title)):
+        return Labels(labels.astype(np.float64), place, title=title)
     if labels.shape[1] != 1:
         raise ConfigError(
             f"{source} has {labels.shape[1]} labels for each sample: give one class each, or set "
@@ -146,7 +160,8 @@ def array_labels(
             f'numbers from 0 to {MAX_CLASSES - 1}. For quantities, set task="regression".'
         )
     codes = labels[:, 0].astype(np.intp)
-    return Labels.named(codes, names, place, reading)
+    found = Labels.named(codes, names, place, reading)
+    return replace(found, declared=True) if reading.dp_epsilon else found  # Names are metadata.
 
 
 def _are_quantities(source: str, labels: NDArray[Any], task: str) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flwr_split.data.cells import Table
-from flwr_split.data.reading import fold
+from flwr_split.data.reading import Reading, fold
 
 _SPREADSHEET_ERRORS = ["#n/a", "#nv", "#null!", "#div/0!", "#value!", "#wert!", "#num!", "#ref!"]
 _MISSING = ["", "na", "n/a", "nan", "null", "<na>", ".", "?", *_SPREADSHEET_ERRORS]
@@ -41,8 +41,8 @@ def is_filled(table: Table, key: str) -> NDArray[np.bool_]:
 class Numbers:
     """Reads a table's numbers. `decimal` settles what a cell such as 1,234 means."""
 
-    def __init__(self, table: Table, decimal: str) -> None:
-        self._table, self._decimal = table, decimal
+    def __init__(self, table: Table, reading: Reading) -> None:
+        self._table, self._decimal, self._dp = table, reading.decimal, bool(reading.dp_epsilon)
 
     def are_in(self, key: str) -> bool:
         """Whether anything in a column looks like a number."""
@@ -62,7 +62,10 @@ class Numbers:
         if not marks:
             rarer = min(fits.values(), key=lambda fit: (~fit).sum())
             table.refuse(key, ~rarer, ", where others have another decimal mark: use one")
-        mark = marks[0] if len(marks) == 1 else self._settle(key, cells)
+        mark = marks[0]
+        if len(marks) > 1 or self._dp:  # With `dp`, no cell may decide how another is read.
+            mark = self._settle(key, cells.where(fits["."] & fits[","])) or mark
+            table.refuse(key, ~fits[mark], f", where the decimal mark is {mark!r}: set decimal")
         plain = cells.str.replace(f"[{_OTHER[mark]}{_SPACES}]", "", regex=True)
         plain = plain.str.replace(mark, ".").str.removeprefix("+")
         values = plain.astype("float64[pyarrow]").to_numpy(np.float64, na_value=np.nan)
@@ -74,15 +77,15 @@ class Numbers:
         return cells.mask(cells.isin(_NO_NUMBER))
 
     def _settle(self, key: str, cells: Any) -> str:
-        """Choose the mark of a column that both would fit. Thousands are never guessed."""
+        """Choose the mark, if any, of cells that both would fit. Thousands are never guessed."""
         marked = cells.str.contains("[.,]")
         if not marked.any():
-            return "."
+            return ""
         if self._decimal:
             return self._decimal
         usual = {"."} if self._table.separator == "," else set()
         used = {mark for mark in _OTHER if cells.str.contains(mark, regex=False).any()}
-        if len(used) > 1 or (self._evident or usual) != used:
+        if len(used) > 1 or (usual if self._dp else self._evident or usual) != used:
             problem = ', which could have decimals or thousands: set decimal="." or decimal=","'
             self._table.refuse(key, marked, problem)
         return used.pop()

@@ -8,13 +8,19 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from flwr_split.data.given import Given
 from flwr_split.data.labels import Labels
+from flwr_split.data.reading import Reading
 from flwr_split.data.schema import Cohort, Schema
 from flwr_split.data.store import Stored
 from flwr_split.errors import ConfigError
 
 _HELD_OUT = 0.2
 _BATCH_VALUES = 2**18  # Input values in a batch for scoring; larger ones leave the cache.
+_FOR_EACH_RECORD = (
+    "A patient has several training records: the privacy guarantee is for each record, not for "
+    "each patient."
+)
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,7 @@ class Samples:
 class Inputs(Protocol):
     """A table's columns, files or arrays, not yet in the form that a model takes."""
 
-    def describe(self, cohort: Cohort) -> dict[str, Any]:
+    def describe(self, cohort: Cohort, given: Given) -> dict[str, Any]:
         """Return the inputs' part of the schema."""
 
     def encode(self, schema: Schema, notes: list[str]) -> Tensor | Stored:
@@ -90,6 +96,7 @@ class Records:
     held_out: NDArray[np.bool_] | None = None
     groups: NDArray[Any] | None = None
     notes: list[str] = field(default_factory=list)
+    reading: Reading = field(default_factory=Reading)
 
     def __post_init__(self) -> None:
         count = len(self.labels.values)
@@ -114,26 +121,36 @@ class Records:
     def describe(self, private: bool = False, count_classes: bool = False) -> Schema:
         """Return the schema. A `private` one is fit to leave the site."""
         cohort = Cohort(self.train, self.patients, private)
-        parts = self.inputs.describe(cohort) | self.labels.describe(cohort, count_classes)
-        return Schema(samples=len(self.train), **parts)
+        given = Given(self.reading)
+        parts = self.inputs.describe(cohort, given)
+        parts |= self.labels.describe(cohort, given, count_classes)
+        given.check()
+        return Schema(samples=len(self.train), dp=given.dp, **parts)
 
     def inspect(self, schema: Schema) -> list[str]:
         """Decode every file, so that a damaged one is found before training; return the notes."""
-        notes = list(self.notes)
+        notes = self._notes(schema)
         if schema.kind == "table":  # A site's own columns may be too small to tell the server of.
             schema = self.describe()
         self.inputs.encode(schema, notes).to(torch.device("cpu"))
+        if schema.regression:
+            self.labels.encode(schema, self.train, notes)
         return notes
 
     def encode(self, schema: Schema) -> Dataset:
         """Return the samples in a schema's form: their own, or one that sites agreed on."""
         data = self._latest
         if data is None or data.schema != schema:
-            notes = list(self.notes)
-            samples = Samples(self.inputs.encode(schema, notes), self.labels.encode(schema))
+            notes = self._notes(schema)
+            inputs = self.inputs.encode(schema, notes)
+            samples = Samples(inputs, self.labels.encode(schema, self.train, notes))
             train, test = (samples.take(_without_copy(rows)) for rows in (self.train, self.test))
             self._latest = data = Dataset(train, test, schema, self, notes)
         return data
+
+    def _notes(self, schema: Schema) -> list[str]:
+        several = schema.dp and len(np.unique(self.patients[self.train])) < len(self.train)
+        return [*self.notes, *[_FOR_EACH_RECORD] * several]
 
 
 def _without_copy(rows: NDArray[np.intp]) -> Tensor | slice:

@@ -16,6 +16,7 @@ import torch
 
 from flwr_split.data.cells import SUFFIXES, Table
 from flwr_split.data.dataset import Records
+from flwr_split.data.given import Given
 from flwr_split.data.labels import Labels
 from flwr_split.data.patients import patients_in_folders, patients_in_names
 from flwr_split.data.reading import Reading, split_of
@@ -57,7 +58,7 @@ class Files:
         """Say where a sample is."""
         return f"{self.root}/{self.names[sample]}"
 
-    def describe(self, _: Cohort) -> dict[str, Any]:
+    def describe(self, _: Cohort, given: Given) -> dict[str, Any]:
         """Return the shape: `size`, or else the median sides, up to a limit."""
         decoder, reading = self.decoder, self.reading
         shapes = np.array([self._with(n, decoder.shape) for n in range(len(self.names))])
@@ -78,8 +79,15 @@ class Files:
                 raise ConfigError(
                     f"size={reading.size!r} is over {_MOST_PIXELS:,} pixels: lower it."
                 )
+        channels = int(shapes[:, 0].max())
+        # Hugging Face images of one shape are as good as an array, whose shape is public.
+        like_an_array = self.opener and not reading.size and (shapes == shapes[0]).all()
+        if given.dp and not like_an_array:
+            channels = 3 if decoder.kind == "images" else channels
+            if not reading.size:
+                given.lacks("size", "x".join(["SIDE"] * decoder.sides))
         window = tuple(map(float, reading.window.split(":"))) if reading.window else None
-        return {"kind": decoder.kind, "shape": [int(shapes[:, 0].max()), *sides], "window": window}
+        return {"kind": decoder.kind, "shape": [channels, *sides], "window": window}
 
     def encode(self, schema: Schema, _: list[str]) -> Stored:
         """Return the samples, which are decoded when they are first needed."""

@@ -33,7 +33,7 @@ def read_huggingface(source: Path | str, reading: Reading) -> Records:
     unused |= set(filter(is_identifier, features)).difference(listed(reading.keep))
     inputs = _inputs(table, source, sorted(set(features) - unused), reading)
     names = getattr(features[target], "names", ())
-    labels = array_labels(str(source), _column(table, source, target), reading, names)
+    labels = array_labels(str(source), _column(table, source, target), reading, names, target)
     marked = np.arange(len(table)) >= len(splits["train"])
     groups = _column(table, source, group) if group else None
     return Records(str(source), inputs, labels, marked, groups)

@@ -10,8 +10,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from flwr_split.data.given import Given
 from flwr_split.data.reading import Reading, fold, listed
-from flwr_split.data.schema import FEWEST_FOR_A_NAME, Cohort, Schema, some
+from flwr_split.data.schema import FEWEST_FOR_A_NAME, Cohort, Schema, clamp, some
 from flwr_split.errors import ConfigError
 
 MAX_CLASSES = 10_000
@@ -26,7 +27,8 @@ class Labels:
     values: NDArray[Any]
     place: Callable[[int], str]
     names: tuple[str, ...] = ()
-    declared: bool = False  # Whether the names come from the run config, not from the data.
+    declared: bool = False  # Whether the names are known without the records.
+    title: str = "label"  # What `bounds` calls quantities.
 
     @classmethod
     def named(
@@ -57,11 +59,13 @@ class Labels:
         """Whether the labels are quantities."""
         return self.values.dtype.kind == "f"
 
-    def describe(self, cohort: Cohort, count_classes: bool) -> dict[str, Any]:
+    def describe(self, cohort: Cohort, given: Given, count_classes: bool) -> dict[str, Any]:
         """Return the labels' part of the schema."""
         if self.regression:
-            targets = [cohort.moments(column) for column in self.values.T]
+            targets = [given.moments(self.title) or cohort.moments(c) for c in self.values.T]
             return {"regression": True, "outputs": len(targets), "targets": targets}
+        if given.dp and self.names and not self.declared:
+            return {"regression": False, "outputs": self._numbered(given)}
         size = len(self.names) or int(self.values.max(initial=1)) + 1
         told = list(range(size))
         if self.names and cohort.private and not self.declared:
@@ -76,12 +80,23 @@ class Labels:
             "class_counts": counts[told].tolist() if count_classes else [],
         }
 
-    def encode(self, schema: Schema) -> Tensor:
-        """Return the labels as the schema's model learns them."""
+    def _numbered(self, given: Given) -> int:
+        """Return the number of classes, which must be named 0, 1, 2 and so on, with any gaps."""
+        numbers = {str(n): n for n in range(max(FEW_VALUES, len(self.names)) + 1)}
+        if not numbers.keys() >= set(self.names):
+            given.lacks("classes", "A,B")
+        return max(1, *(numbers.get(name, 0) for name in self.names)) + 1
+
+    def encode(self, schema: Schema, train: NDArray[np.intp], notes: list[str]) -> Tensor:
+        """Return the labels as the model learns them. Held-out ones may be out of bounds."""
         if self.regression != schema.regression:
             raise ConfigError(f"{self.place(0)} is not the run's kind of label: {SET_TASK}.")
         if self.regression:
-            return torch.from_numpy(self.values.astype(np.float32))
+            values = self.values.astype(np.float32)
+            values[train], outside = clamp(values[train], schema.targets)
+            if outside.any():
+                notes.append(f"The target is clamped in {outside.sum():,} training sample(s).")
+            return torch.from_numpy(values)
         agreed = schema.names or [str(number) for number in range(schema.outputs)]
         return torch.from_numpy(self._codes(agreed))
 

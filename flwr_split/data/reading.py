@@ -40,6 +40,9 @@ class Reading(NamedTuple):
     decimal: str = ""
     size: str = ""
     window: str = ""
+    bounds: str = ""
+    categories: str = ""
+    dp_epsilon: float | str = ""
     evaluate_on: str = "test"
     one_of_several: bool = False  # Then `ignore` may name columns that only other sites have.
     cache: str = ""  # A folder in which resized images outlast the process.

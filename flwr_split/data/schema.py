@@ -1,7 +1,7 @@
 """What sites must agree on, and what is needed to apply a model to new files."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
@@ -21,11 +21,20 @@ class Moments(BaseModel):
     count: int = 0
     mean: float = 0.0
     variance: float = 0.0
+    bounds: tuple[float, float] | None = None  # If set, the rest comes from these alone.
+
+    @classmethod
+    def between(cls, low: float, high: float) -> Self:
+        """Return the moments of numbers that are spread evenly over a range."""
+        variance = (high - low) ** 2 / 12
+        return cls(count=1, mean=(low + high) / 2, variance=variance, bounds=(low, high))
 
     @classmethod
     def pool(cls, parts: Iterable["Moments"]) -> Self:
         """Return the moments of all the parts' numbers together."""
         parts = list(parts)
+        if bounds := next((part.bounds for part in parts if part.bounds), None):
+            return cls.between(*bounds)
         if not (count := sum(part.count for part in parts)):
             return cls()
         mean = math.fsum(part.count * part.mean for part in parts) / count
@@ -38,8 +47,16 @@ class Moments(BaseModel):
         return math.sqrt(self.variance) if self.variance > 1e-12 * self.mean**2 else 1.0
 
 
+def clamp(rows: NDArray[Any], moments: Sequence[Moments]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Return rows within their columns' bounds, and a mask of those that were outside."""
+    if not any(m.bounds for m in moments):
+        return rows, np.zeros(len(rows), bool)
+    low, high = np.array([m.bounds or (-np.inf, np.inf) for m in moments], rows.dtype).T
+    return rows.clip(low, high), ((rows < low) | (rows > high)).any(1)
+
+
 class Column(BaseModel):
-    """A table's column. `categories` has the number of rows with each."""
+    """A table's column. `categories` has the number of rows with each, or 1 if they are given."""
 
     name: str
     kind: Literal["numbers", "categories", "empty"]
@@ -78,6 +95,7 @@ class Schema(BaseModel):
     pixels: bool = False  # Whether arrays are uint8, and so reach the model as 0 to 1.
     rows: list[Moments] = []  # For each number of an array's row.
     window: tuple[float, float] | None = None
+    dp: bool = False  # Whether it is for differential privacy, and so rests on no record's values.
 
     @property
     def features(self) -> list[str]:

@@ -32,9 +32,11 @@ def load(source: str, **reading: Any) -> Dataset:
 
 def read(source: str, **reading: Any) -> Records:
     """Return a data set as it was found. The latest is kept until its file changes."""
-    path = locate(source)
+    path, how = locate(source), Reading(**reading)
     with _lock:
-        return _read(source, path, path and path.stat().st_mtime_ns, Reading(**reading))
+        records = _read(source, path, path and path.stat().st_mtime_ns, how)
+        records.reading = how
+        return records
 
 
 def locate(source: str) -> Path | None:

@@ -12,6 +12,7 @@ from flwr_split.data.cells import Table, read_cells
 from flwr_split.data.columns import Categories, Numbers, categories, is_filled
 from flwr_split.data.dataset import Records
 from flwr_split.data.files import Files, Listing, named_in
+from flwr_split.data.given import Given
 from flwr_split.data.labels import FEW_VALUES, SET_TASK, Labels
 from flwr_split.data.patients import (
     numbers_rows,
@@ -20,7 +21,7 @@ from flwr_split.data.patients import (
     patients_in_names,
 )
 from flwr_split.data.reading import Reading, is_identifier, key_of, listed, split_of
-from flwr_split.data.schema import Cohort, Column, Schema, some
+from flwr_split.data.schema import Cohort, Column, Schema, clamp, some
 from flwr_split.data.suspects import coded_as_missing, count_records, repeats
 from flwr_split.errors import ConfigError
 
@@ -43,6 +44,8 @@ def read_table(path: Path, reading: Reading, listing: Listing | None = None) -> 
     if not labelled.all():
         table.notes.append(f"Left out for want of a label: {_rows(table, ~labelled)}.")
     table, held_out = _split(table.take(labelled), reading, ignored | {target})
+    coded = Given(reading).categories(table.titles)
+    reading = reading._replace(categorical=",".join([reading.categorical, *coded]))
     group = patient_column(table, reading, target)
     others = [key for key in table.titles if key not in {target, *ignored}]
     files = named_in(table, others, listing, reading)
@@ -58,15 +61,16 @@ class Features:
 
     def __init__(self, table: Table, reading: Reading) -> None:
         self._table, self._reading = table, reading
-        self._numbers = Numbers(table, reading.decimal)
+        self._numbers, self._given = Numbers(table, reading), Given(reading)
+        self._categorical = set(map(key_of, listed(reading.categorical)))
         self._found: dict[str, NDArray[np.float64] | Categories] = {}
 
     def add(self, key: str, labels: Labels) -> None:
         """Read a column as what it seems to be."""
         table, reading = self._table, self._reading
-        categorical = key in map(key_of, listed(reading.categorical))
+        categorical = key in self._categorical
         vouched_for = categorical or key in map(key_of, listed(reading.keep))
-        if not categorical and self._numbers.are_in(key):
+        if not categorical and (self._given.bounds_name(key) or self._numbers.are_in(key)):
             self._found[key] = numbers = self._numbers.read(key, _NOT_A_NUMBER)
             if not vouched_for and count_records(numbers):
                 raise ConfigError(
@@ -94,14 +98,22 @@ class Features:
                 "list it under ignore or, if it is known before the target is, under keep."
             )
 
-    def describe(self, cohort: Cohort) -> dict[str, Any]:
+    def describe(self, cohort: Cohort, given: Given) -> dict[str, Any]:
         """Return the columns, in the order of their names."""
-        columns = []
+        columns, known = [], given.categories(self._table.titles)
         for key, values in sorted(self._found.items()):
-            column = Column(name=self._table.name(key), kind="empty")
+            column = Column(name=(name := self._table.name(key)), kind="empty")
             if not isinstance(values, Categories):
-                column.kind, column.moments = "numbers", cohort.moments(values)
-            elif values.names:
+                column.kind, column.moments = (
+                    "numbers",
+                    given.moments(name) or cohort.moments(values),
+                )
+            elif key in known:
+                column.kind, column.categories = "categories", dict.fromkeys(known[key], 1)
+            elif not values.names and key not in self._categorical:
+                if moments := given.moments(name):
+                    column.kind, column.moments = "numbers", moments
+            elif not given.lacks("categories", f"{name}:A|B") and values.names:
                 counts = zip(
                     values.names, cohort.counts(values.codes, len(values.names)), strict=True
                 )
@@ -112,7 +124,7 @@ class Features:
         return {"kind": "table", "shape": shape, "columns": columns, "absent": absent}
 
     def encode(self, schema: Schema, notes: list[str]) -> Tensor:
-        """Return the rows. What is missing or unknown becomes the training data's mean."""
+        """Return the rows. What is missing or unknown becomes the schema's mean."""
         table = self._table
         schema.require("table", table.path)
         if not schema.features:
@@ -123,11 +135,15 @@ class Features:
                 notes.append(f"The column {column.name!r} is not used: too few rows differ in it.")
                 continue
             values = self._values(table.find(column.name, "the model needs it"), column)
+            values, outside = clamp(values, moments)
+            if outside.any():
+                notes.append(f"{column.name!r} is clamped to its bounds: {_rows(table, outside)}.")
             means = np.array([m.mean for m in moments])
             if (gaps := np.isnan(values[:, 0])).any():
                 what = "missing" if column.kind == "numbers" else "missing, rare or unknown"
+                middle = "middle" if column.moments.bounds else "mean"
                 notes.append(
-                    f"The mean stands in where {column.name!r} is {what}: {_rows(table, gaps)}."
+                    f"The {middle} stands in where {column.name!r} is {what}: {_rows(table, gaps)}."
                 )
                 values = np.where(gaps[:, None], means, values)
             if schema.standardize:
@@ -166,20 +182,23 @@ def _rows(table: Table, mask: NDArray[np.bool_]) -> str:
 
 
 def _labels(table: Table, key: str, reading: Reading) -> Labels:
-    numbers = Numbers(table, reading.decimal)
-    if reading.task == "classification" or reading.classes or not numbers.are_in(key):
+    numbers, task = Numbers(table, reading), Given(reading).task(key)
+    if task == "classification" or reading.classes or not numbers.are_in(key):
         return Labels.of_texts(table.column(key).tolist(), table.place, reading)
     values = numbers.read(key, 'correct the cell, or set task="classification"')
     table.refuse(key, np.isnan(values), ", which is not a number: correct the cell or empty it")
     if key not in map(key_of, listed(reading.keep)):
         table.refuse(key, coded_as_missing(values), _CODED)
-    found = np.unique(values)
-    if reading.task == "regression" or (found % 1).any():
-        return Labels(values[:, None], table.place)
+    found, quantities = (
+        np.unique(values),
+        Labels(values[:, None], table.place, title=table.name(key)),
+    )
+    if task == "regression" or (found % 1).any():
+        return quantities
     if found[0] >= -1 and found[-1] <= FEW_VALUES:  # A site may lack some of the classes.
         return Labels.of_texts(values.astype(int).astype(str).tolist(), table.place, reading)
     if len(found) > FEW_VALUES and (found[0] > 1 or (np.diff(found) > 1).any()):
-        return Labels(values[:, None], table.place)
+        return quantities
     raise ConfigError(
         f"The column {table.name(key)!r} of {table.path} could hold classes or quantities: "
         f"{SET_TASK}."

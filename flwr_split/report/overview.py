@@ -27,7 +27,9 @@ def _labels(records: Records, schema: Schema) -> Iterator[str]:
     if schema.regression:
         yield f"Target: {'; '.join(map(_spread, schema.targets))}"
         return
-    counts = np.bincount(records.labels.values, minlength=schema.outputs)
+    counts = np.bincount(
+        records.labels.encode(schema, records.train, []).numpy(), minlength=schema.outputs
+    )
     classes = zip(schema.names or range(schema.outputs), counts, strict=True)
     yield f"Classes: {some((f'{name} ({count:,})' for name, count in classes), 50)}"
     if np.count_nonzero(counts) < 2:
@@ -52,19 +54,26 @@ def _inputs(schema: Schema) -> Iterator[str]:
 def _column(column: Column) -> str:
     if column.kind == "numbers":
         return f"numbers: {_spread(column.moments)}"
-    counts = (f"{name} ({count:,})" for name, count in column.categories.items())
+    counted = set(column.categories.values()) != {1}  # Those from the run config are not.
+    counts = (name + f" ({count:,})" * counted for name, count in column.categories.items())
     return f"categories: {some(counts, 12)}" if column.categories else "empty"
 
 
 def _spread(moments: Moments) -> str:
+    if moments.bounds:
+        return f"from {moments.bounds[0]:g} to {moments.bounds[1]:g}"
     return f"mean {moments.mean:.6g}, deviation {moments.variance**0.5:.4g}"
 
 
 def _kept_back(own: Schema, told: Schema) -> Iterator[str]:
     said = ["the number of training samples", "the inputs' shape"]
     said += ["the class names"] * bool(told.names) + ["the class counts"] * bool(told.class_counts)
-    said += ["the columns' names and category counts"] * bool(told.columns)
-    said += ["means and variances"] * bool(told.inputs or told.targets)
+    if told.dp:
+        said += ["the columns' names"] * bool(told.columns)
+        said += ["the number of classes"] * (not told.names and not told.regression)
+    else:
+        said += ["the columns' names and category counts"] * bool(told.columns)
+        said += ["means and variances"] * bool(told.inputs or told.targets)
     yield f"A site would tell the server {', '.join(said)} (--json shows them)."
     rare = [f"the class {name!r}" for name in own.names if name not in told.names]
     for whole, part in zip(own.columns, told.columns, strict=True):
