@@ -21,7 +21,7 @@ def model_and_batch(
     """Without a `shape` or the name of an `example`, usual shapes are tried."""
     if shape is None and ":" not in name:
         shape = [16] if name == "mlp" else [1, 32, 32, 32] if "3d" in name else [3, 32, 32]
-    model = build_named(name, shape or [], classes, regression=False)
+    model = build_named(name, shape=shape or [], outputs=classes)
     if example:
         return model, call_named(example, "--example")
     problem = "its first layer does not tell the shape"

@@ -1,7 +1,6 @@
 """Builds the model, or whatever else, that a user names."""
 
 import pkgutil
-from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
@@ -11,7 +10,7 @@ from flwr_split.errors import ConfigError, did_you_mean, one_line
 from flwr_split.nn import MODELS
 
 
-def build_named(name: str, shape: Sequence[int], outputs: int, regression: bool) -> nn.Module:
+def build_named(name: str, **arguments: Any) -> nn.Module:
     """Return a built-in model that fits the data, or the user's own as it is."""
     if ":" in name:
         model: nn.Module = call_named(name, "model")
@@ -22,7 +21,7 @@ def build_named(name: str, shape: Sequence[int], outputs: int, regression: bool)
             f"There is no built-in model {name!r}{did_you_mean(name, MODELS)}: use "
             f"{', '.join(MODELS)}, or your own as package.module:callable."
         )
-    return MODELS[name](shape, outputs, regression)
+    return MODELS[name](**arguments)
 
 
 def call_named(name: str, setting: str) -> Any:

@@ -35,8 +35,9 @@ def execute(arguments: argparse.Namespace) -> int:
         tasks[source] = task = Task.of(records, config, own_data=True)
         lines = overview(records, task)
         print(task.model_dump_json(indent=2) if arguments.json else "\n".join([*lines, ""]))
+    agreed = agree(tasks) if len(tasks) > 1 else task
+    agreed.class_weights()
     if len(tasks) > 1:
-        agreed = agree(tasks)
         for records in sites:
             records.encode(agreed)
         if not arguments.json:

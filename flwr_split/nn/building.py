@@ -107,7 +107,8 @@ class ConvNet(BuiltIn):
     """Convolution blocks and a hidden layer, for signals, images and volumes.
 
     `shape` is one sample's, channels first. With `tensor`, a TCL named `tcl` follows the first
-    block and ends the default head, and the hidden layer is a TRL.
+    block and ends the default head, and the hidden layer is a TRL. `group_norm` puts GroupNorm in
+    place of BatchNorm.
     """
 
     batch_norm = True
@@ -115,14 +116,19 @@ class ConvNet(BuiltIn):
     final_side = 4
 
     def __init__(
-        self, shape: Sequence[int], outputs: int, regression: bool = False, tensor: bool = False
+        self,
+        shape: Sequence[int],
+        outputs: int,
+        regression: bool = False,
+        tensor: bool = False,
+        group_norm: bool = False,
     ) -> None:
         if not 2 <= len(shape) <= 4:
             raise ConfigError(
                 f"{type(self).__name__} takes signals, images and volumes, not inputs of shape "
                 f'{tuple(shape)}: use model="mlp".'
             )
-        make, width = Layers(shape, self.batch_norm), self.hidden_width
+        make, width = Layers(shape, self.batch_norm and not group_norm), self.hidden_width
         layers: dict[str, nn.Module] = {}
         for number, block in enumerate(self.blocks(make), start=1):
             layers[f"block{number}"] = block

@@ -12,10 +12,18 @@ from flwr_split.nn.building import BuiltIn, ConvNet, Layers, Rescale
 class MLP(BuiltIn):
     """Three linear layers with Leaky ReLU, for rows of numbers: the cholesterol regressor.
 
-    The first is narrower than its input, because a wider one could be inverted exactly.
+    The first is narrower than its input, because a wider one could be inverted exactly. It
+    has no normalisation for `group_norm` to replace.
     """
 
-    def __init__(self, shape: Sequence[int], outputs: int, regression: bool = False) -> None:
+    def __init__(
+        self,
+        shape: Sequence[int],
+        outputs: int,
+        regression: bool = False,
+        *,
+        group_norm: bool = False,
+    ) -> None:
         features = math.prod(shape)
         narrow = max(1, min(features - 1, 128))
         layers: dict[str, nn.Module] = {
@@ -131,7 +139,7 @@ class ResNet3D(ConvNet):
 
 _WITH_TENSOR_FORM = {"cnn": CNN, "lenet3d": LeNet3D, "alexnet3d": AlexNet3D, "resnet3d": ResNet3D}
 
-MODELS: dict[str, Callable[[Sequence[int], int, bool], BuiltIn]] = {
+MODELS: dict[str, Callable[..., BuiltIn]] = {
     "mlp": MLP,
     "ct-net": CTNet,
     "vgg19": VGG19,
@@ -142,4 +150,4 @@ MODELS: dict[str, Callable[[Sequence[int], int, bool], BuiltIn]] = {
         for name, kind in _WITH_TENSOR_FORM.items()
     },
 }
-"""By the name that a run config uses. Each takes `shape`, `outputs` and `regression`."""
+"""By the name in a run config. Each takes `shape`, `outputs`, `regression` and `group_norm`."""
