@@ -6,13 +6,14 @@ import os
 import sys
 from pathlib import Path
 
-from flwr_split.cli import check, cuts, predict, run
+from flwr_split.cli import audit, check, cuts, predict, run
 from flwr_split.errors import SplitError
 
 _COMMANDS = {
     "check": check,
     "run": run,
     "predict": predict,
+    "audit": audit,
     "cuts": cuts,
 }
 
