@@ -6,7 +6,7 @@ import os
 import sys
 from pathlib import Path
 
-from flwr_split.cli import audit, check, cuts, predict, run
+from flwr_split.cli import audit, check, cuts, keygen, predict, run
 from flwr_split.errors import SplitError
 
 _COMMANDS = {
@@ -15,6 +15,7 @@ _COMMANDS = {
     "predict": predict,
     "audit": audit,
     "cuts": cuts,
+    "keygen": keygen,
 }
 
 
