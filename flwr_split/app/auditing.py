@@ -67,6 +67,11 @@ def load_subject(
             f"{path} does not say where it was cut: give the run's cut and any tail, as in "
             "-c 'cut=block1 tail=out', or -c strategy=fedavg for an unsplit run."
         )
+    if task.dp and not config.dp_epsilon:
+        raise ConfigError(
+            f"{path} was trained with differential privacy: give the run's dp-epsilon, dp-mode "
+            "and other settings, as in -c config.toml."
+        )
     data = _read(config, task, site)
     members = np.arange(len(data.train))
     if site is not None and not task.own_data and config.strategy != "centralized":
@@ -145,6 +150,8 @@ def notes(subject: Subject) -> Iterator[str]:
             yield "The run sent its labels to the server, which therefore needs no attack."
         if config.dp_epsilon and config.dp_mode == "sgd":
             yield "DP-SGD protects the trained model; the server still sees clean activations."
+        if config.dp_epsilon and config.dp_mode == "local":
+            yield "What crosses is audited as it is before local DP adds its noise."
         if config.codec != "none":
             yield f"What crosses is audited as it is before codec={config.codec!r} compresses it."
 

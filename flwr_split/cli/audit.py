@@ -96,11 +96,13 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _rows(title: str, finding: "Finding") -> Iterator[str]:
-    verdict = "FLAGGED" if finding.flagged else "not flagged"
-    for name, (value, low, high, chance) in finding.scores.items():
+    for name, score in finding.scores.items():
+        value, low, high, chance = score
+        verdict = "FLAGGED" if score.beats_chance else "not flagged"
+        verdict = "" if name in finding.aside else verdict
         numbers = f"{value:.3f}", f"{low:.3f} to {high:.3f}", f"{chance:.3f}"
         yield _ROW.format(title, _SCORES.get(name, name), *numbers, verdict).rstrip()
-        title = verdict = ""
+        title = ""
 
 
 def _write(path: Path, content: bytes, mode: int = 0o666) -> None:
