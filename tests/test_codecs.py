@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import zstandard
 from families import FAMILIES, loop_of
 from harness import OVER_NETWORK, assert_same, make_net, plain, run, weights
 from torch import nn
@@ -113,10 +114,30 @@ def test_predictions_with_a_large_offset_cross_exactly(name):
 
 
 def test_a_frame_cannot_ask_for_more_memory_than_a_frame_may_have():
-    bomb = Packed(torch.float32, [2**40], [0], True, [])
-    for name in ("compact", "none/compact"):
-        with pytest.raises(LinkError, match="malformed"):
-            Packer(name).unpack({"activations": [bomb]})
+    half = Packed(torch.float16, [2**28], [0], True, [])
+    with pytest.raises(LinkError, match="unpack to more than the limit"):
+        Packer("compact").unpack({"activations": [half], "gradients": [half]})
+    with pytest.raises(LinkError, match="packs a tensor that it should not"):
+        Packer("none/compact").unpack({"activations": [half]})
+
+
+def zeros_in_zstd(count):
+    return torch.frombuffer(bytearray(zstandard.compress(bytes(count))), dtype=torch.uint8)
+
+
+@pytest.mark.parametrize(
+    ("name", "parts", "why"),
+    [
+        ("compact", [zeros_in_zstd(2**24), zeros_in_zstd(32), torch.ones(1)], "do not fit"),
+        ("topk", [zeros_in_zstd(1), torch.ones(0)], "do not fit"),
+        ("int4", [torch.zeros(4, 1, dtype=torch.uint8), torch.ones(1)], "do not fit"),
+        ("compact", [zeros_in_zstd(32), zeros_in_zstd(32), torch.ones(999, 1)], "broadcast"),
+        ("fp16", [], "IndexError"),
+    ],
+)
+def test_parts_that_do_not_fit_their_shape_are_refused(name, parts, why):
+    with pytest.raises(LinkError, match=f"malformed.*{why}"):
+        Packer(name).unpack({"activations": [Packed(torch.float32, [64], [0], True, parts)]})
 
 
 class Spy(Codec):

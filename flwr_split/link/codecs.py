@@ -10,7 +10,7 @@ import zstandard
 from numpy.typing import NDArray
 from torch import Tensor
 
-from flwr_split.errors import ConfigError, one_line
+from flwr_split.errors import ConfigError, LinkError, one_line
 
 _TINY = 1e-30
 # Short matches in noisy levels cost more than they save.
@@ -87,6 +87,8 @@ class Integers(Codec):
     def decode(self, parts: list[Tensor], shape: torch.Size) -> Tensor:
         """Return the values."""
         planes, step, *low = parts
+        if planes.shape != (self._bits, -(-shape.numel() // 8)):
+            raise LinkError("the bit planes do not fit the shape")
         bits = np.unpackbits(planes.numpy(), 1, shape.numel())
         codes = sum(plane * np.uint8(1 << bit) for bit, plane in enumerate(bits))
         levels = torch.from_numpy(codes).to(step.device).view(shape).float()
@@ -149,7 +151,7 @@ class Compact(Codec):
         pairs = (low & 15) | (low & 240) << 4 | (high & 15) << 4 | (high & 240) << 8
         codes = pairs.view(np.uint8)[:count]
         signed = (codes >> 1).view(np.int8) ^ -(codes & 1).view(np.int8)
-        return torch.from_numpy(signed).to(parts[2].device).view(shape) * parts[2].float()
+        return torch.from_numpy(signed).to(parts[2].device).view(shape).float().mul_(parts[2])
 
 
 def find_codec(name: str) -> Codec | None:
@@ -196,5 +198,8 @@ def _deflate(data: NDArray[np.uint8]) -> Tensor:
 
 
 def _inflate(packed: Tensor, size: int) -> NDArray[np.uint8]:
-    reader = zstandard.ZstdDecompressor().stream_reader(packed.numpy().data)
-    return np.frombuffer(reader.read(size), np.uint8)
+    """Return exactly `size` bytes. The decompressor stops at the size that the data declare."""
+    data = packed.numpy().data
+    if zstandard.frame_content_size(data) != size:
+        raise LinkError("the compressed data do not fit the shape")
+    return np.frombuffer(zstandard.ZstdDecompressor().decompress(data), np.uint8)

@@ -5,11 +5,12 @@ tensors. On the wire a frame is the header's length (4 bytes, little-endian), th
 each tensor's bytes in the order in which the header names them.
 """
 
+import itertools
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,6 +21,10 @@ from flwr_split.errors import LinkError
 Message = dict[str, Any]
 
 MAX_FRAME_BYTES = 2**31 - 1
+MAX_HEADER_BYTES = 2**24
+MAX_TENSORS = 2**16
+MAX_DEPTH = 64
+MAX_DIMENSIONS = 32
 
 _LENGTH_BYTES = 4
 _JSON = json.JSONEncoder(separators=(",", ":"), check_circular=False)
@@ -60,26 +65,64 @@ class Frame:
 
     def to_bytes(self) -> bytes:
         """Return the frame as it travels."""
-        buffers = [_buffer(tensor) for group in self.tensors.values() for tensor in group]
-        return b"".join([len(self.header).to_bytes(_LENGTH_BYTES, "little"), self.header, *buffers])
+        tensors = [tensor for group in self.tensors.values() for tensor in group]
+        check_size(self.overhead + sum(t.nbytes for t in tensors), len(self.header), len(tensors))
+        length = len(self.header).to_bytes(_LENGTH_BYTES, "little")
+        return b"".join([length, self.header, *map(_buffer, tensors)])
 
     @classmethod
-    def from_bytes(cls, data: bytes) -> "Frame":
-        """Read a frame, allocating no more than its own size."""
+    def from_bytes(cls, data: bytes | memoryview) -> "Frame":
+        """Read a frame. All of its header is checked before any tensor is allocated."""
         start = _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES], "little")
-        header, tensors = data[_LENGTH_BYTES:start], {}
+        if start > len(data):
+            raise malformed("it is shorter than its header")
+        check_size(len(data), start - _LENGTH_BYTES)
+        header = bytes(data[_LENGTH_BYTES:start])
         try:
             tree = json.loads(header)
-            for key, value in tree.items():
-                tensors[key] = group = list[Tensor]()
-                for dtype, shape, order in _tensor_specs(value):
-                    group.append(_read(data, start, _DTYPES[dtype], shape, order))
-                    start += group[-1].nbytes
-        except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
-            raise LinkError(f"A frame is malformed: {error}.") from None
-        if start != len(data):
-            raise LinkError("A frame is malformed: its length does not match its header.")
+        except (ValueError, RecursionError):
+            tree = None
+        if not isinstance(tree, dict):
+            raise malformed("its header is not a JSON object")
+        layouts: dict[str, list[_Layout]] = {key: [] for key in tree}
+        for key, value in tree.items():
+            _decode(value, lambda spec: layouts[key].append(_layout(spec)))  # noqa: B023
+        sizes = [layout.nbytes for group in layouts.values() for layout in group]
+        check_size(len(data), tensors=len(sizes))
+        if start + sum(sizes) != len(data):
+            raise malformed("its length does not match its header")
+        tensors: dict[str, list[Tensor]] = {key: [] for key in tree}
+        for key, group in layouts.items():
+            for layout in group:
+                tensors[key].append(_read(data, start, layout))
+                start += layout.nbytes
         return cls(header, tensors, tree)
+
+
+class _Layout(NamedTuple):
+    dtype: torch.dtype
+    shape: list[int]
+    order: list[int]
+    nbytes: int
+
+
+def check_size(size: int, header: int = 0, tensors: int = 0) -> None:
+    """Refuse a frame with too many bytes in all or in its header, or with too many tensors."""
+    for count, limit, what in (
+        (size, MAX_FRAME_BYTES, "bytes"),
+        (header, MAX_HEADER_BYTES, "bytes in its header"),
+        (tensors, MAX_TENSORS, "tensors"),
+    ):
+        if count > limit:
+            raise LinkError(
+                f"A frame has {count:,} {what}, and the limit is {limit:,}: use smaller batches, "
+                "or cut where less crosses."
+            )
+
+
+def malformed(why: str) -> LinkError:
+    """Return the error for a frame that no peer should have sent."""
+    return LinkError(f"A frame is malformed: {why}.")
 
 
 def encode(message: Message) -> Frame:
@@ -91,7 +134,8 @@ def encode(message: Message) -> Frame:
 
 def decode(frame: Frame) -> Message:
     """Return the message in a frame."""
-    return {key: _decode(value, iter(frame.tensors[key])) for key, value in frame.tree.items()}
+    tensors = itertools.chain(*frame.tensors.values())
+    return {key: _decode(value, lambda _: next(tensors)) for key, value in frame.tree.items()}
 
 
 def _encode(value: Any, tensors: list[Tensor]) -> Any:
@@ -120,36 +164,43 @@ def _encode(value: Any, tensors: list[Tensor]) -> Any:
     )
 
 
-def _decode(value: Any, tensors: Iterator[Tensor]) -> Any:
+def _decode(value: Any, tensor_for: Callable[[Any], Any], depth: int = 0) -> Any:
     if isinstance(value, _PLAIN):
         return value
-    match value:
-        case list():
-            return [_decode(item, tensors) for item in value]
-        case {"tensor": _}:
-            return next(tensors)
-        case {"dtype": str(name)} if name in _DTYPES:
-            return _DTYPES[name]
-        case {"size": list(size)}:
-            return torch.Size(size)
-        case {"tuple": list(items)}:
-            return tuple(_decode(items, tensors))
-        case {"packed": [{"dtype": _}, list(), list(), bool(), list()] as fields}:
-            return Packed(*_decode(fields, tensors))
-        case {"dict": dict(items)}:
-            return {key: _decode(item, tensors) for key, item in items.items()}
-    raise LinkError("A frame is malformed: it holds a value of an unknown kind.")
-
-
-def _tensor_specs(value: Any) -> Iterator[list[Any]]:
+    if depth >= MAX_DEPTH:
+        raise malformed(f"its values nest more than {MAX_DEPTH} deep")
+    if isinstance(value, list):
+        return [_decode(item, tensor_for, depth + 1) for item in value]
     match value:
         case {"tensor": spec}:
-            yield spec
-        case list(items) | {"tuple": list(items)} | {"packed": list(items)}:
-            for item in items:
-                yield from _tensor_specs(item)
+            return tensor_for(spec)
+        case {"dtype": str(name)} if name in _DTYPES:
+            return _DTYPES[name]
+        case {"size": list(size)} if all(type(n) is int and abs(n) < 2**63 for n in size):
+            return torch.Size(size)
+        case {"tuple": list(items)}:
+            return tuple(_decode(items, tensor_for, depth))
+        case {"packed": [{"dtype": name}, shape, order, bool(coarse), list(parts)]} if all(
+            isinstance(part, dict) and "tensor" in part for part in parts
+        ):
+            dtype = _layout([name, shape, order]).dtype
+            return Packed(dtype, shape, order, coarse, _decode(parts, tensor_for, depth))
         case {"dict": dict(items)}:
-            yield from _tensor_specs(list(items.values()))
+            return {key: _decode(item, tensor_for, depth + 1) for key, item in items.items()}
+    raise malformed("it holds a value of an unknown kind")
+
+
+def _layout(spec: Any) -> _Layout:
+    match spec:
+        case [str(name), list(shape), list(order)] if (
+            name in _DTYPES
+            and len(shape) <= MAX_DIMENSIONS
+            and all(type(n) is int and n >= 0 for n in shape + order)
+            and sorted(order) == list(range(len(shape)))
+            and math.prod(filter(None, shape)) <= MAX_FRAME_BYTES  # Of an empty tensor too.
+        ):
+            return _Layout(_DTYPES[name], shape, order, math.prod(shape) * _DTYPES[name].itemsize)
+    raise malformed("a tensor has an impossible dtype, shape or memory order")
 
 
 def memory_order(tensor: Tensor) -> list[int]:
@@ -164,14 +215,11 @@ def _buffer(tensor: Tensor) -> Any:
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data
 
 
-def _read(
-    data: bytes, start: int, dtype: torch.dtype, shape: list[int], order: list[int]
-) -> Tensor:
-    size = math.prod(map(int, shape)) * dtype.itemsize
-    if min(shape, default=0) < 0 or size > len(data) - start:
-        raise ValueError("a tensor is larger than the frame")
-    if sorted(order) != list(range(len(shape))):
-        raise ValueError("a tensor's memory order does not fit its shape")
+def _read(data: bytes | memoryview, start: int, layout: _Layout) -> Tensor:
+    dtype, shape, order, nbytes = layout
+    source = np.frombuffer(data, np.uint8, nbytes, start)
+    if dtype == torch.bool and source.max(initial=0) > 1:
+        raise malformed("a boolean is neither 0 nor 1")
     stored = torch.empty([shape[dim] for dim in order], dtype=dtype)
-    stored.view(-1).view(torch.uint8).numpy()[:] = np.frombuffer(data, np.uint8, size, start)
+    stored.view(-1).view(torch.uint8).numpy()[:] = source
     return stored.permute(sorted(range(len(order)), key=order.__getitem__)).detach()

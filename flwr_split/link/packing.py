@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flwr_split.errors import LinkError
+from flwr_split.errors import LinkError, one_line
 from flwr_split.link.codecs import Codec, Float16, find_codec
-from flwr_split.link.frames import MAX_FRAME_BYTES, Message, Packed, memory_order
-from flwr_split.nested import replace
+from flwr_split.link.frames import MAX_FRAME_BYTES, Message, Packed, malformed, memory_order
+from flwr_split.nested import find, replace
 
 _KINDS = ("activations", "gradients")
 _FEWEST_VALUES = 64
@@ -51,9 +51,15 @@ class Packer:
 
     def unpack(self, message: Message) -> Message:
         """Return a message with its tensors restored."""
-        for kind in _KINDS if self._is_lossy else ():
-            if kind in message:
-                message[kind] = replace(message[kind], Packed, lambda p: self._restore(p, kind))  # noqa: B023
+        kinds = [kind for kind in _KINDS if self._is_lossy and kind in message]
+        packed = find([message[kind] for kind in kinds], Packed)
+        if sum(_unpacked_bytes(p.shape, p.dtype) for p in packed) > MAX_FRAME_BYTES:
+            raise LinkError(
+                f"A frame's tensors unpack to more than the limit of {MAX_FRAME_BYTES:,} bytes: "
+                "use smaller batches, or cut where less crosses."
+            )
+        for kind in kinds:
+            message[kind] = replace(message[kind], Packed, lambda p: self._restore(p, kind))  # noqa: B023
         return message
 
     def _pack(
@@ -88,19 +94,21 @@ class Packer:
 
     def _restore(self, packed: Packed, kind: str) -> Tensor:
         codec = self._codec(kind, packed.coarse)
-        if not codec or not 0 < math.prod(packed.shape) * packed.dtype.itemsize <= MAX_FRAME_BYTES:
-            raise LinkError("A frame is malformed: it packs a tensor that it should not.")
-        values = codec.decode(packed.parts, torch.Size(packed.shape))
-        if list(values.shape) != packed.shape:
-            raise LinkError(
-                f"{type(codec).__name__}.decode must return the shape that it is given."
+        if not codec or not packed.dtype.is_floating_point or 0 in packed.shape:
+            raise malformed("it packs a tensor that it should not")
+        try:
+            values = codec.decode(packed.parts, torch.Size(packed.shape))
+            if list(values.shape) != packed.shape:
+                raise LinkError("it must return the shape that it is given")
+            if packed.dtype == torch.float16:  # Rounding up must not overflow.
+                values = values.clamp(*(sign * torch.finfo(packed.dtype).max for sign in (-1, 1)))
+            restored = torch.empty_permuted(
+                packed.shape, packed.order, dtype=packed.dtype, device=values.device
             )
-        if packed.dtype == torch.float16:  # Rounding up must not overflow.
-            values = values.clamp(*(sign * torch.finfo(packed.dtype).max for sign in (-1, 1)))
-        restored = torch.empty_permuted(
-            packed.shape, packed.order, dtype=packed.dtype, device=values.device
-        )
-        return restored.copy_(values)
+            return restored.copy_(values)
+        except Exception as error:
+            why = one_line(error).rstrip(".")
+            raise malformed(f"{type(codec).__name__}.decode failed on it ({why})") from error
 
     def _codec(self, kind: str, coarse: bool) -> Codec | None:
         return (self._coarse if coarse else self._fine)[kind]
@@ -113,6 +121,11 @@ class Packer:
             self._pool = torch.rand(count + _NOISE_SHIFTS, generator=generator)
         self._pool = self._pool.to(like.device)
         return self._pool.narrow(0, self._random.randrange(_NOISE_SHIFTS), count).view_as(like)
+
+
+def _unpacked_bytes(shape: list[int], dtype: torch.dtype) -> int:
+    """Codecs work in float32, whatever the tensor's own dtype."""
+    return math.prod(shape) * max(dtype.itemsize, 4)
 
 
 def _has_an_offset(values: Tensor) -> bool:
