@@ -2,10 +2,13 @@
 
 from flwr_split.link.base import Endpoint, Link, LocalLink
 from flwr_split.link.codecs import Codec
+from flwr_split.link.dialling import NetworkLink
 from flwr_split.link.frames import Frame, Message, decode, encode
+from flwr_split.link.listening import LinkServer
 from flwr_split.link.meter import Meter
-from flwr_split.link.network import Invitation, LinkServer, NetworkLink
+from flwr_split.link.network import Invitation
 from flwr_split.link.packing import Packer
+from flwr_split.link.tls import check_certificate
 
 __all__ = [
     "Codec",
@@ -19,6 +22,7 @@ __all__ = [
     "Meter",
     "NetworkLink",
     "Packer",
+    "check_certificate",
     "decode",
     "encode",
 ]
