@@ -9,6 +9,8 @@ from types import FrameType, ModuleType
 
 _LIBRARIES = {"flwr_split", "flwr", "torch", "numpy", *sys.stdlib_module_names}
 
+DIVERGED = "Training diverged, for values are no longer finite: lower the learning rate."
+
 
 class SplitError(RuntimeError):
     """The base of every error that flwr-split raises."""

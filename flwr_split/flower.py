@@ -1,6 +1,7 @@
 """The few things that Flower's public API does not offer. Nothing else uses its private names."""
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -21,6 +22,11 @@ def is_simulation(grid: Grid) -> bool:
     """Whether a grid's nodes are simulated. The server decides this; no client is asked."""
     kind = f"{type(grid).__module__}.{type(grid).__name__}"
     return isinstance(grid, SimulationGrid) or kind.endswith(".inmemory_grid.InMemoryGrid")
+
+
+def on_a_supernode() -> bool:
+    """Whether this process runs a ClientApp for a SuperNode, whatever the server says."""
+    return hasattr(sys.modules["__main__"], "flwr_clientapp")
 
 
 @contextmanager

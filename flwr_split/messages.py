@@ -1,17 +1,21 @@
 """What client and server put into Flower messages, beside the user's own records."""
 
-from dataclasses import dataclass
-from typing import Any, Self
+import functools
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, RecordDict
 
 from flwr_split.errors import SplitError
 from flwr_split.link import Frame, decode, encode
+from flwr_split.privacy.terms import Terms
 
 NOTE = "flwr-split"
 BODY = "flwr-split.body"
 """The body on its way to and from a simulation worker, or finished, in a `Delivery`."""
+SEALED_HEAD, SEALED_BODY = "flwr-split.sealed-head", "flwr-split.sealed-body"
+"""The keys of ciphertexts that stand, among a model's arrays, for those parts."""
 
 VERSION = 1
 
@@ -45,10 +49,22 @@ class Note:
         return cls.from_bytes(record["data"])
 
 
+class Place(NamedTuple):
+    """Where a site finds what it keeps of a run."""
+
+    run: str
+    client: int
+    store: str | None  # A simulated site's folder.
+    kept: int | None  # The round of its last turn that counts.
+
+
 @dataclass
 class Hello(Note):
     """Asks a node who it is; the answer has the same form."""
 
+    simulated: bool = True
+    site: int | None = None  # A real site's lasting id, if it has no partition.
+    key: str | None = None  # The fingerprint of its key.
     partition: int | None = None
     partitions: int | None = None
     has_gpu: bool = False
@@ -69,12 +85,16 @@ class Ticket(Note):
     factory: dict[str, Any] | None
     loop_seed: int
     body_seed: int | None
-    simulated: bool
     threads: int | None
     lane: int
     order: str  # The lane's.
-    run: str  # Names what a site keeps between turns.
-    heads: str  # "sent", "private" or "frozen".
+    at: tuple[Any, ...]  # See `place`.
+    agreed: dict[str, Any]  # See `terms`.
+    round: int
+    rounds: int
+    turns: int  # The client's, from this round to the last.
+    has_spent: bool  # Whether the site has reported an ε in this run.
+    key: str | None  # The fingerprint of the sites' key.
     returns: list[str]  # The keys that go back to the server.
     digests: dict[str, str]  # Of the frozen weights of head and tail, and of the constants.
     frozen: dict[str, Any]  # For a local body: those tensors, and the body's frozen weights.
@@ -82,7 +102,17 @@ class Ticket(Note):
     local_loss: bool
     codec: str
     micro_batches: int
-    invitation: dict[str, str] | None
+    invitation: dict[str, Any] | None
+
+    @property
+    def place(self) -> Place:
+        """Where the site keeps things."""
+        return Place(*self.at)
+
+    @functools.cached_property
+    def terms(self) -> Terms:
+        """What leaves the site."""
+        return Terms.from_dict(self.agreed)
 
 
 @dataclass
@@ -94,14 +124,19 @@ class Receipt(Note):
     fetched: list[str]  # The frozen tensors that the site lacked.
     up: dict[str, int]
     down: dict[str, int]
+    epsilon: float | None = None
+    is_spent: bool = False  # Whether the budget allowed no step.
+    factors: dict[str, float] = field(default_factory=dict)  # From traffic to expected traffic.
 
 
 @dataclass
 class Delivery(Note):
-    """Asks a site to save its model; in the answer, `folder` is the file that it wrote."""
+    """Asks a site to save its model; the answer has the `path` of the file that it wrote."""
 
-    run: str
-    folder: str | None
+    at: tuple[Any, ...]  # A `Place`.
+    sealed: dict[str, dict[str, Any]]  # The shapes and dtypes within each ciphertext.
+    tied: dict[str, str]
+    path: str = ""
 
 
 @dataclass

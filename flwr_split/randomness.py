@@ -45,6 +45,18 @@ class Stream:
             with holding(HOST):
                 pass
 
+    def state(self) -> tuple[Any, ...]:
+        """Return the generators' states."""
+        with holding(self):
+            self._save()
+        return self._state or ()
+
+    def restore(self, state: tuple[Any, ...]) -> None:
+        """Put the generators back into such states. Other GPUs keep theirs."""
+        with holding(self):
+            self._state = (state[0], state[1][: torch.cuda.device_count()], *state[2:])
+            self._load()
+
     def _save(self) -> None:
         cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_available() else []
         self._state = (torch.get_rng_state(), cuda, np.random.get_state(), random.getstate())

@@ -88,9 +88,17 @@ def client_app(sizes=SIZES, loop=sgd_loop, make=make_net, split=True, mods=(), o
 
 
 def run(
-    strategy, sizes=SIZES, rounds=2, make=make_net, workers=None, start=None, state=None, **client
+    strategy,
+    sizes=SIZES,
+    rounds=2,
+    make=make_net,
+    workers=None,
+    start=None,
+    state=None,
+    sites=None,
+    **client,
 ):
-    """Return the strategy's Result."""
+    """Return the strategy's Result. With `sites`, a config for each, the nodes are real sites."""
     server, results = ServerApp(), []
 
     @server.main()
@@ -98,7 +106,12 @@ def run(
         arrays = record_of(state or initial_state(make))
         results.append(strategy.start(grid, arrays, rounds, **(start or {})))
 
-    simulate(server, client_app(sizes, make=make, **client), len(sizes), workers=workers)
+    nodes = sites and [
+        {"partition-id": number, "state-dir": f"store-{number}"} | own
+        for number, own in enumerate(sites)
+    ]
+    app = client_app(sizes, make=make, **client)
+    simulate(server, app, len(sizes), workers=workers, node_configs=nodes)
     return results[0]
 
 

@@ -59,7 +59,7 @@ def test_each_preset_learns_and_its_run_can_be_loaded(preset, tmp_path):
     config = RunConfig.parse(tomllib.loads((tmp_path / "config.toml").read_text()))
     model = MODELS[config.model](**json.loads((tmp_path / "run.json").read_text())["model"]).eval()
     rows = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
-    saved = sorted(tmp_path.glob("sites/*")) or [tmp_path / "model.safetensors"]
+    saved = sorted(tmp_path.glob("sites/*.safetensors")) or [tmp_path / "model.safetensors"]
     test, outputs = load("digits").test, torch.empty(359, 10)
     for path, part in zip(saved, partition(test.labels.numpy(), "iid", len(saved), 0), strict=True):
         model.load_state_dict(load_file(path), strict=True)
@@ -200,7 +200,10 @@ def test_regression_in_the_targets_own_units(tmp_path):
         ("partition=dirichlet", "use iid, dirichlet:0.5 or ratio:8:1:1"),
         ("partition=ratio:1:1", "has 2 shares, but there are 4 nodes"),
         ("output-dir=/dev/null/run", "cannot be written"),
-        ("learning-rate=1e9", "diverged in round 1: lower learning-rate"),
+        (
+            "learning-rate=1e9",
+            "in round 1. Training diverged, for values are no longer finite: lower the",
+        ),
         ("heads=private", 'heads is for "multi-site" and "fslearning"'),
         ("strategy=multi-site heads=averaged", "use shared, private or frozen"),
         ("selection=entrophy", "did you mean 'entropy'"),

@@ -302,6 +302,12 @@ def test_sent_labels_and_the_spent_epsilon_are_reported(run, tmp_path):
     assert report["measures"]["label_recovery"]["scores"]["accuracy"]["low"] == 1
 
 
+def test_local_dp_hides_inputs_and_labels_from_the_server(run, tmp_path):
+    measures = audited(run, tmp_path, "-c", "dp-epsilon=0.1 dp-mode=local")["measures"]
+    assert measures["reconstruction"]["scores"]["r2"]["value"] < 0.1
+    assert measures["label_recovery"]["scores"]["accuracy"]["value"] < 0.8
+
+
 def test_a_site_audits_its_own_model_and_files(tmp_path, capsys):
     files = [table(tmp_path / f"{site}.csv", 200 + 100 * site, site) for site in range(2)]
     settings = f"strategy=multi-site heads=private dataset={tmp_path}/{{partition-id}}.csv"
@@ -312,8 +318,7 @@ def test_a_site_audits_its_own_model_and_files(tmp_path, capsys):
     (tmp_path / "site").mkdir()
     alone = shutil.copy(run / "sites/site-1.safetensors", tmp_path / "site")
     assert "--dataset" in refusal(capsys, alone)
-    assert "cut=" in refusal(capsys, alone, "--dataset", files[1])
-    own = audited(alone, tmp_path, "--dataset", files[1], "-c", "cut=block1")
+    own = audited(alone, tmp_path, "--dataset", files[1])
     assert own["measures"] == report["measures"]
 
 

@@ -129,7 +129,7 @@ def test_a_tied_weight_travels_once_and_stays_tied():
 @pytest.mark.parametrize("names", [("conv1", "conv2"), ("conv1", "bn1", "fc2")])
 def test_a_private_site_saves_the_frozen_weights_too(names, tmp_path):
     make = frozen(*names)
-    options = {"heads": "private", "sites_dir": tmp_path}
+    options = {"heads": "private", "output_dir": tmp_path}
     strategy = MultiSite(make(), "pool", "fc2", **options)
     run(strategy, (16,), make=make)
     assert_same(load_file(strategy.site_models[0]), plain([0, 0], (16,), make=make))

@@ -141,7 +141,7 @@ def joint_training(sizes, rounds, frozen=False):
 
 def test_private_heads_train_jointly_and_each_site_saves_its_model(tmp_path):
     sizes = (16, 11)
-    strategy = MultiSite(make_net(), "pool", "fc2", heads="private", sites_dir=tmp_path)
+    strategy = MultiSite(make_net(), "pool", "fc2", heads="private", output_dir=tmp_path)
     result = run(strategy, sizes)
     for site, expected in enumerate(joint_training(sizes, rounds=2)):
         assert_same(load_file(strategy.site_models[site]), expected)
@@ -199,7 +199,7 @@ def test_sites_whose_loops_differ_are_told():
 @pytest.mark.parametrize("heads", ["private", "handed-on", "averaged"])
 def test_fslearning_is_plain_loops_in_a_random_order(heads, link, tmp_path):
     sizes, orders = (20, 9, 33), []
-    strategy = FSLearning(make_net(), "pool", "fc2", heads=heads, sites_dir=tmp_path, **link)
+    strategy = FSLearning(make_net(), "pool", "fc2", heads=heads, output_dir=tmp_path, **link)
     strategy.on_round = lambda *_: orders.append(
         [t.client.id for t in strategy.latest["train"].turns]
     )
@@ -226,7 +226,7 @@ def test_fslearning_is_plain_loops_in_a_random_order(heads, link, tmp_path):
 def test_a_private_part_is_in_no_reply_and_is_sent_to_a_site_only_once(kind, tmp_path):
     replies, traffic = [], []
     strategy = kind(
-        make_net(), "pool", "fc2", heads="private", sites_dir=tmp_path, release_body=False
+        make_net(), "pool", "fc2", heads="private", output_dir=tmp_path, release_body=False
     )
     strategy.on_round = lambda *_: traffic.append(strategy.latest["train"].meter)
 
@@ -261,5 +261,5 @@ def test_wrong_settings_are_named(make, message):
 
 
 def test_a_folder_that_cannot_be_written_is_refused_before_training():
-    with pytest.raises(ConfigError, match="set sites_dir"):
-        run(FSLearning(make_net(), "pool", "fc2", sites_dir="/dev/null/sites"), loop=pytest.fail)
+    with pytest.raises(ConfigError, match="set another output-dir"):
+        run(FSLearning(make_net(), "pool", "fc2", output_dir="/dev/null/sites"), loop=pytest.fail)

@@ -89,7 +89,7 @@ def test_30_clients_on_one_ray_worker_equal_the_run_in_process_on_two(tmp_path):
 
 @pytest.mark.parametrize(
     ("settings", "message"),
-    [("groups=9", "more than the 4 clients"), ("learning-rate=1e9", "diverged in round 1")],
+    [("groups=9", "more than the 4 clients"), ("learning-rate=1e9", "Training diverged")],
 )
 def test_a_failed_run_on_ray_says_why_in_one_line_and_exits_non_zero(tmp_path, settings, message):
     done = subprocess.run(

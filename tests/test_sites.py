@@ -12,7 +12,8 @@ from runs import run_here
 from safetensors.torch import load_file
 from torch import nn
 
-from flwr_split import ConfigError
+from flwr_split import ConfigError, simulate
+from flwr_split.app import client_app, server_app
 from flwr_split.app.config import RunConfig
 from flwr_split.app.node import Node
 from flwr_split.app.task import Task
@@ -107,8 +108,9 @@ def test_nothing_about_a_few_patients_is_told(tmp_path, frames, capsys):
 
 def test_a_sites_error_stays_in_its_log(tmp_path, frames, caplog):
     (path,) = save(tmp_path, [frames[0].assign(age=["Secret", *[50] * 99])])
+    node_configs = [{"dataset": path, "state-dir": str(tmp_path)}]
     with pytest.raises(ConfigError, match="only in that SuperNode's log") as caught:
-        Node(Context(1, 1, {"dataset": path}, RecordDict(), {})).describe(None)
+        simulate(server_app.app, client_app.app, 1, {"min-nodes": 1}, node_configs=node_configs)
     assert "Secret" not in str(caught.value)
     assert "row 2, has 'Secret'" in caplog.text
     node = Node(Context(2, 1, {"dataset": path, "ignore": "age"}, RecordDict(), {"ignore": "ward"}))
@@ -176,7 +178,7 @@ def test_predict_applies_a_users_model_with_the_agreed_scaling(tmp_path, frames,
         ([file, tmp_path / "new.csv", "-o", tmp_path / "0.csv"], "exists already"),
         ([file, "digits"], "The model is for table data"),
         ([tmp_path / "0.csv", tmp_path / "new.csv"], "give a run directory"),
-        *[([run, tmp_path / "new.csv"], "private heads")] * (heads == "private"),
+        *[([run, tmp_path / "new.csv"], "private or encrypted parts")] * (heads == "private"),
     ):
         assert main(["predict", *map(str, arguments)]) == 1
         (line,) = capsys.readouterr().err.splitlines()

@@ -24,6 +24,7 @@ from flwr_split.data import Dataset, Samples, partition, read
 from flwr_split.data.schema import some
 from flwr_split.data.sources import locate
 from flwr_split.errors import ConfigError, one_line
+from flwr_split.privacy.local import LocalDP
 
 _MOST_VALUES = 2**26  # In the inputs or the activations of one set of records.
 _FEWEST_CAPPED = 100
@@ -62,16 +63,6 @@ def load_subject(
     at_real_sites = task.own_data and not config.file_for_each_node
     if "dataset" not in stated or (at_real_sites and "dataset" not in settings):
         raise ConfigError(f"{run} does not say where its records are: give them with --dataset.")
-    if config.is_split and not _is_encrypted(config) and not config.cut:
-        raise ConfigError(
-            f"{path} does not say where it was cut: give the run's cut and any tail, as in "
-            "-c 'cut=block1 tail=out', or -c strategy=fedavg for an unsplit run."
-        )
-    if task.dp and not config.dp_epsilon:
-        raise ConfigError(
-            f"{path} was trained with differential privacy: give the run's dp-epsilon, dp-mode "
-            "and other settings, as in -c config.toml."
-        )
     data = _read(config, task, site)
     members = np.arange(len(data.train))
     if site is not None and not task.own_data and config.strategy != "centralized":
@@ -146,12 +137,12 @@ def notes(subject: Subject) -> Iterator[str]:
     elif _is_encrypted(config):
         yield "The server sees only ciphertexts, so reconstruction and label recovery do not apply."
     else:
-        if _sends_labels(config):
+        if config.dp_epsilon and config.dp_mode == "local":
+            yield "What crosses is audited with fresh local DP noise, which no seed repeats."
+        elif _sends_labels(config):
             yield "The run sent its labels to the server, which therefore needs no attack."
         if config.dp_epsilon and config.dp_mode == "sgd":
             yield "DP-SGD protects the trained model; the server still sees clean activations."
-        if config.dp_epsilon and config.dp_mode == "local":
-            yield "What crosses is audited as it is before local DP adds its noise."
         if config.codec != "none":
             yield f"What crosses is audited as it is before codec={config.codec!r} compresses it."
 
@@ -160,7 +151,15 @@ def _sent(
     subject: Subject, wiretap: audit.Wiretap, victims: Examples
 ) -> tuple[Callable[[Tensor], Tensor], Tensor | None]:
     """Return what gives the activations that the server gets, and any labels that it gets."""
-    return wiretap.activations, victims.labels if _sends_labels(subject.config) else None
+    config = subject.config
+    if not config.dp_epsilon or config.dp_mode != "local":
+        return wiretap.activations, victims.labels if _sends_labels(config) else None
+    budget = LocalDP(config.dp_epsilon, config.dp_delta, config.dp_clip)
+    send = functools.partial(budget.privatize, classes=subject.task.outputs)
+    return (
+        lambda inputs: send(wiretap.activations(inputs), torch.zeros(len(inputs)).long())[0],
+        send(torch.zeros(len(victims), 1), victims.labels)[1],
+    )
 
 
 def _sends_labels(config: RunConfig) -> bool:

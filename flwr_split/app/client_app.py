@@ -10,8 +10,11 @@ from flwr_split.app.node import Node
 from flwr_split.app.saved import recipe
 from flwr_split.app.task import TASK, Task, build_model
 from flwr_split.client import attach, split_mod
-from flwr_split.client.site import label_saved_models
-from flwr_split.errors import SplitError
+from flwr_split.client.calling import current_attachment, label_saved_model
+from flwr_split.client.mod import discreetly
+from flwr_split.client.site import log_sent
+from flwr_split.errors import one_line
+from flwr_split.flower import on_a_supernode
 from flwr_split.hardware import keep_freed_memory
 from flwr_split.messages import Failure
 
@@ -21,11 +24,16 @@ app = ClientApp(mods=[split_mod])
 @app.query()
 def describe(msg: Message, context: Context) -> Message:
     """Tell the server the form of this node's data or, if given the agreed form, try that."""
+    at_a_site = on_a_supernode() or "dataset" in context.node_config
     try:
-        task = Node(context).describe(_task_in(msg) if msg.content else None)
+        node = Node(context)
+        node.check_rules()
+        task = node.describe(_task_in(msg) if msg.content else None)
+        if at_a_site:
+            log_sent(context, event="description", description=task.model_dump())
         content = RecordDict({"config": ConfigRecord({TASK: task.model_dump_json()})})
-    except SplitError as error:
-        content = Failure(str(error)).write(RecordDict())
+    except Exception as error:
+        content = Failure(discreetly(error) if at_a_site else one_line(error)).write(RecordDict())
     return Message(content, reply_to=msg)
 
 
@@ -36,7 +44,9 @@ def train(msg: Message, context: Context) -> Message:
     node, task = Node(context), _task_in(msg)
     samples = node.samples(task, held_out=False)
     model = attach(build_model(node.config, task), msg).to(node.device)
-    label_saved_models(context, recipe(node.config, task))
+    terms = current_attachment().terms
+    as_cut = node.config.model_copy(update={"cut": terms.cut or "", "tail": terms.tail or ""})
+    label_saved_model(recipe(as_cut, task))
     metrics = loops.train(model, samples, node.config, task, _round_of(msg))
     arrays = ArrayRecord(model.state_dict())
     return Message(

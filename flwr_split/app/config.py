@@ -13,11 +13,14 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     ValidationError,
+    ValidationInfo,
     field_validator,
 )
 
+from flwr_split.client.overlap import MAX_IN_FLIGHT
 from flwr_split.data.reading import Reading, fold, listed
 from flwr_split.errors import ConfigError, did_you_mean
+from flwr_split.privacy import DPSGD, LocalDP
 
 PARTITION_ID = "{partition-id}"
 _NUMBERS = r"^\d+(\.\d+)?( *, *\d+(\.\d+)?)+$"
@@ -55,7 +58,7 @@ class RunConfig(BaseModel):
     heads: Literal["", "shared", "private", "frozen", "handed-on", "averaged"] = ""
     codec: str = "none"
     micro_batches: PositiveInt = 1
-    in_flight: int = Field(default=1, ge=1, le=16)
+    in_flight: int = Field(default=1, ge=1, le=MAX_IN_FLIGHT)
     precision: Literal["float32", "bfloat16"] = "float32"
     loss_on: Literal["client", "server"] = "client"
     selection: str = ""
@@ -96,14 +99,19 @@ class RunConfig(BaseModel):
     fraction_train: float = Field(default=1.0, gt=0, le=1)
     seed: int = Field(default=0, ge=0, lt=2**63)
     min_nodes: PositiveInt = 2
+    min_turns: PositiveInt = 1
+    turn_timeout: PositiveFloat | Literal[""] = ""
     link_address: str = "127.0.0.1:0"
     link_public_address: str = ""
+    link_certificate: str = ""
+    link_key: str = ""
     output_dir: str = ""
+    resume: bool = False
 
     @field_validator("*", mode="before")
     @classmethod
-    def _refuse_booleans(cls, value: object) -> object:
-        if isinstance(value, bool):
+    def _refuse_booleans(cls, value: object, about: ValidationInfo) -> object:
+        if isinstance(value, bool) and about.field_name != "resume":
             raise ValueError("it should not be true or false")
         return value
 
@@ -145,7 +153,8 @@ class RunConfig(BaseModel):
                 raise ConfigError(f"The run config has no key {key!r}{hint}: {fix}.") from None
             rules = [error["msg"] for error in errors if error["loc"][0] == key]
             rule = " or ".join(rules).replace("Input", "it", 1).replace("Input should be ", "")
-            rule = re.sub("String should match.*", "package.module:Class", rule)
+            form = 'a number for each class, as in "1,3.5"' if key == "class-weights" else None
+            rule = re.sub("String should match.*", form or "package.module:Class", rule)
             rule = rule.removeprefix("Value error, ")
             raise ConfigError(f"{key}={values[key]!r} is not valid: {rule}.") from None
         if config.heads and config.strategy in set(get_args(Method)) - {"multi-site", "fslearning"}:
@@ -163,6 +172,11 @@ class RunConfig(BaseModel):
             )
         if config.interleave == "batch" and config.strategy != "splitfed-v2":
             raise ConfigError('interleave="batch" needs strategy="splitfed-v2": change either.')
+        changed = config.model_dump(by_alias=True, exclude_defaults=True)
+        if not config.dp_epsilon and (key := next((k for k in changed if k[:3] == "dp-"), "")):
+            raise ConfigError(f"{key} does nothing without a budget: set dp-epsilon.")
+        if config.dp_epsilon and config.in_flight > 1:
+            raise ConfigError("Differential privacy takes one batch at a time: remove in-flight.")
         return config
 
     def as_dict(self) -> dict[str, Any]:
@@ -175,7 +189,17 @@ class RunConfig(BaseModel):
         return self.strategy not in ("centralized", "fedavg")
 
     @property
-    def reading(self) -> dict[str, str]:
+    def dp(self) -> DPSGD | LocalDP | None:
+        """The kind of differential privacy, and its budget."""
+        if self.dp_epsilon == "":
+            return None
+        budget = (self.dp_epsilon, self.dp_delta, self.dp_clip)
+        if self.dp_mode == "local":
+            return LocalDP(*budget)
+        return DPSGD(*budget, self.local_epochs, self.local_steps or None)
+
+    @property
+    def reading(self) -> dict[str, Any]:
         """The keys that say how to read the data set."""
         return self.model_dump(include=set(Reading._fields))
 

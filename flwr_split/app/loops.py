@@ -9,9 +9,8 @@ from torch import Tensor, nn
 from flwr_split.app.config import RunConfig
 from flwr_split.app.task import Task
 from flwr_split.body import mean_loss
-from flwr_split.client.feed import Batches
+from flwr_split.client.calling import current_attachment
 from flwr_split.client.local_loss import LocalLossAttachment
-from flwr_split.client.mod import current_attachment
 from flwr_split.client.overlap import train_on_server
 from flwr_split.data import Samples
 from flwr_split.nn import BuiltIn
@@ -24,8 +23,8 @@ def train(
     """Train an attached model for one turn; return its sample count and mean loss."""
     attachment, device = current_attachment(), data.inputs.device
     optimizer = _optimizer(model, config, task, server_round)
-    batches = Batches(
-        attachment, len(data), lambda schedule: map(data.batch, schedule), config.batch_size
+    batches = attachment.batches(
+        len(data), lambda schedule: map(data.batch, schedule), config.batch_size
     )
     epochs = (
         itertools.count() if config.local_steps and len(batches) else range(config.local_epochs)

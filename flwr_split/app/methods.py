@@ -50,9 +50,18 @@ def build_strategy(
         "min_available_nodes": 1 if simulated else config.min_nodes,
         "link_address": config.link_address,
         "link_public_address": config.link_public_address or None,
+        "link_certificate": config.link_certificate or None,
+        "link_key": config.link_key or None,
+        "turn_timeout": config.turn_timeout or None,
+        "min_turns": config.min_turns,
+        "resume": config.resume,
+        "dp": config.dp,
+        "encrypt": config.encrypt or None,
         "min_evaluate_nodes": 1,
         "evaluate_metrics_aggr_fn": lambda *_: MetricRecord(),  # The app reads each site's own.
     }
+    if config.dp_epsilon and config.dp_mode == "local" and task.regression:
+        raise ConfigError('Local DP randomizes classes, not quantities: use dp-mode="sgd".')
     if config.strategy == "centralized":
         if task.own_data:
             raise ConfigError("The sites keep their own data, so choose a strategy that federates.")

@@ -1,20 +1,18 @@
 """A node's data: all of its own data set, or else its part of the run's."""
 
 import functools
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import torch
 from flwr.app import Context
-from flwr.common import log
 
 from flwr_split.app.config import PARTITION_ID, RunConfig
 from flwr_split.app.task import Task
 from flwr_split.client import lane_device
 from flwr_split.client.site import state_dir
 from flwr_split.data import Records, Samples, partition, read
-from flwr_split.errors import ConfigError, one_line
+from flwr_split.errors import ConfigError
+from flwr_split.privacy.rules import Rules
+from flwr_split.privacy.terms import Terms
 
 # The run config's keys that a node's config may add to, or set, for its own files.
 _LISTS = {"ignore", "keep", "categorical"}
@@ -44,29 +42,33 @@ class Node:
         self.device = lane_device()
         self._context = context
 
+    def check_rules(self) -> None:
+        """Refuse a run that breaks the site's rules on privacy, before its data is described."""
+        Rules.of(self._context.node_config).check(
+            Terms(None, dp=self.config.dp, encrypt=self.config.encrypt or None)
+        )
+
     def describe(self, agreed: Task | None) -> Task:
         """Return what may be said of the data, after making sure that all of it can be read."""
-        with self._discreetly():
-            records = self._records()
-            if agreed:
-                records.encode(agreed)
-                return agreed
-            task = Task.of(records, self.config, own_data=True)
-            if self._own_data:
-                for note in records.inspect(task):
-                    print(f"{records.source}: {note}", flush=True)
-            return task.model_copy(update={"own_data": self._own_data})
+        records = self._records()
+        if agreed:
+            records.encode(agreed)
+            return agreed
+        task = Task.of(records, self.config, own_data=True)
+        if self._own_data:
+            for note in records.inspect(task):
+                print(f"{records.source}: {note}", flush=True)
+        return task.model_copy(update={"own_data": self._own_data})
 
     def samples(self, task: Task, held_out: bool) -> Samples:
         """Return the node's training or held-out samples, in the task's form."""
-        with self._discreetly():
-            data = self._records().encode(task)
-            samples = data.test if held_out else data.train
-            if not self._own_data and self.config.strategy != "centralized":
-                spec = "iid" if held_out else self.config.partition
-                parts = _partition(samples.labels, spec, self._parts, self.config.seed)
-                samples = samples.take(parts[self._part])
-            return samples.to(self.device)
+        data = self._records().encode(task)
+        samples = data.test if held_out else data.train
+        if not self._own_data and self.config.strategy != "centralized":
+            spec = "iid" if held_out else self.config.partition
+            parts = _partition(samples.labels, spec, self._parts, self.config.seed)
+            samples = samples.take(parts[self._part])
+        return samples.to(self.device)
 
     def _records(self) -> Records:
         source, reading = self.config.dataset, self.config.reading
@@ -79,20 +81,6 @@ class Node:
         if node not in known:
             known[node] = read(source, **reading, one_of_several=True, cache=cache)
         return known[node]
-
-    @contextmanager
-    def _discreetly(self) -> Iterator[None]:
-        """Keep a site's errors from the server, since they quote cells and file names."""
-        try:
-            yield
-        except Exception as error:
-            if not self._at_a_site:
-                raise
-            log(logging.ERROR, "%s", one_line(error))
-            raise ConfigError(
-                "The site cannot use its data. The cause may quote a patient's values, so it is "
-                "only in that SuperNode's log."
-            ) from None
 
 
 @functools.lru_cache(maxsize=1)

@@ -1,82 +1,113 @@
 """A run's directory, and the line of progress that goes with each of its rounds."""
 
 import importlib.metadata
-import itertools
 import json
 import time
+import tomllib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import tomli_w
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 
+from flwr_split import files
 from flwr_split.app.config import RunConfig
 from flwr_split.app.saved import recipe
 from flwr_split.app.task import Task
-from flwr_split.errors import ConfigError, make_folder
+from flwr_split.errors import ConfigError, one_line
+from flwr_split.server.checkpoints import CHECKPOINT, changed, choose_folder
 
 FORMAT = 1
-_FILES = ("run.json", "config.toml", "metrics.jsonl", "model.safetensors", "body.safetensors")
+# These say how long a run is and how its machines meet, and change no round's result.
+_MAY_CHANGE = ("num-server-rounds", "resume", "output-dir", "min-", "turn-timeout", "link-")
+
+
+def stored_run(output_dir: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the run config and the `run.json` of a run that is to be resumed."""
+    path = choose_folder(output_dir, "", resume=True)
+    try:
+        config = tomllib.loads((path / "config.toml").read_text(encoding="utf-8"))
+        about = json.loads((path / "run.json").read_bytes())
+    except (OSError, ValueError) as error:
+        raise ConfigError(
+            f"{path} is no whole run of the built-in app ({one_line(error)})."
+        ) from None
+    if about.get("format") != FORMAT:
+        raise ConfigError(f"{path} has format {about.get('format')}: update flwr-split.")
+    return config, about
+
+
+def check_unchanged(config: RunConfig, stored: dict[str, Any]) -> None:
+    """Refuse to resume with other settings. A model, cut or tail that is not set is the run's."""
+    now, then = config.as_dict(), RunConfig.parse(stored).as_dict()
+    for key, value in now.items():
+        by_default = key in ("model", "cut", "tail") and not value
+        if value != then[key] and not (by_default or key.startswith(_MAY_CHANGE)):
+            raise changed(key, repr(then[key]), repr(value))
 
 
 class RunDirectory:
-    """Writes a run. Nothing is written before the first round has succeeded."""
+    """Writes a run's model and metrics. The strategy writes its checkpoint after them."""
 
     def __init__(self, config: RunConfig, task: Task, whole_model: bool) -> None:
         self._weights = "model.safetensors" if whole_model else "body.safetensors"
         self._config = config
         self._task = task
         self._metadata = recipe(config, task)
-        self._first_round_ended = 0.0
-        self.path = _claim(config)
+        self._first: tuple[int, float] | None = None  # A round, and when it ended.
+        self._has_begun = False
+        label = config.strategy.rpartition(":")[2]
+        self.path = choose_folder(config.output_dir, label, config.resume)
+
+    def begin(self, first_round: int, nodes: int | None) -> None:
+        """Describe the run, and forget a round that was written but has no checkpoint."""
+        self._has_begun, task = True, self._task
+        about = {
+            "format": FORMAT,
+            "versions": {name: importlib.metadata.version(name) for name in ("flwr", "torch")},
+            "nodes": nodes,
+            "model": task.model_arguments(),
+            "classes": task.names,
+            "features": task.features,
+            "task": task.model_dump(),
+        }
+        _write_json(self.path / "run.json", about)
+        config = self._config.as_dict() | {"output-dir": str(self.path), "resume": False}
+        files.write(self.path / "config.toml", tomli_w.dumps(config))
+        if (metrics := self.path / "metrics.jsonl").exists():
+            lines = metrics.read_bytes().splitlines(keepends=True)
+            files.write(metrics, b"".join(lines[: first_round - 1]))
 
     def add_round(
         self, metrics: dict[str, Any], state: dict[str, Tensor], evaluation: dict[str, Any]
     ) -> None:
         """Save the model and the round's metrics, and report progress."""
-        if metrics["round"] == 1:
-            self._describe_run()
-        partial = self.path / f"{self._weights}.partial"
-        save_file(
-            {key: tensor.contiguous() for key, tensor in state.items()}, partial, self._metadata
-        )
-        partial.replace(self.path / self._weights)
+        state = {key: tensor.contiguous() for key, tensor in state.items()}
+        files.write(self.path / self._weights, save(state, self._metadata))
         _write_json(self.path / "evaluation.json", evaluation)
-        with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
-            file.write(json.dumps(metrics) + "\n")
+        files.append(self.path / "metrics.jsonl", json.dumps(metrics))
         print(self._progress(metrics), flush=True)
 
     def close(self) -> None:
-        """Give the directory up if no round was written."""
-        if not (self.path / "metrics.jsonl").exists():
-            (self.path / "run.json").unlink()
-            if not any(self.path.iterdir()) and not self._config.output_dir:
+        """Give the directory up if it has nothing to resume."""
+        if self._has_begun and not (self.path / CHECKPOINT).exists():
+            for name in ("run.json", "config.toml", ".lock"):
+                (self.path / name).unlink(missing_ok=True)
+        if not self._config.output_dir:
+            with suppress(OSError):
                 self.path.rmdir()
-
-    def _describe_run(self) -> None:
-        task = self._task
-        about = {
-            "format": FORMAT,
-            "versions": {name: importlib.metadata.version(name) for name in ("flwr", "torch")},
-            "model": {"shape": task.shape, "outputs": task.outputs, "regression": task.regression},
-            "classes": task.names,
-            "features": task.features,
-        }
-        _write_json(self.path / "run.json", about)
-        config = self._config.as_dict() | {"output-dir": str(self.path)}
-        (self.path / "config.toml").write_text(tomli_w.dumps(config), encoding="utf-8")
 
     def _progress(self, metrics: dict[str, Any]) -> str:
         done, rounds, now = metrics["round"], self._config.num_server_rounds, time.monotonic()
-        if done == 1:  # The first round includes start-up, so later ones predict better.
-            self._first_round_ended, pace = now, metrics["train_seconds"]
-        else:
-            pace = (now - self._first_round_ended) / (done - 1)
+        first, ended = self._first = self._first or (done, now)
+        # The first round includes start-up, so later ones predict better.
+        pace = (now - ended) / (done - first) if done > first else metrics["train_seconds"]
         minutes, seconds = divmod(round(pace * (rounds - done)), 60)
         scores = [
             f"{key} {metrics[key]:.4f}"
-            for key in ("loss", "accuracy", "auc", "mae", "rmsle")
+            for key in ("loss", "accuracy", "auc", "mae", "rmsle", "epsilon")
             if key in metrics
         ]
         return "  ".join(
@@ -92,16 +123,4 @@ class RunDirectory:
 
 
 def _write_json(path: Path, value: Any) -> None:
-    path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
-
-
-def _claim(config: RunConfig) -> Path:
-    """Create a directory's `run.json`, so that no other run can take the same directory."""
-    stem = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{config.strategy.rpartition(':')[2]}"
-    fresh = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
-    for name in [config.output_dir] if config.output_dir else fresh:
-        path = make_folder(name, "another output-dir")
-        if not any((path / file).exists() for file in _FILES):
-            (path / "run.json").touch(exist_ok=False)
-            return path
-    raise ConfigError(f"{path} holds a run already: set another output-dir, or remove that one.")
+    files.write(path, json.dumps(value, indent=2) + "\n")

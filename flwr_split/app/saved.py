@@ -12,6 +12,7 @@ from flwr_split.app.task import Task, build_model, model_name
 from flwr_split.errors import ConfigError, one_line
 
 _KEY = "flwr-split"
+_FOR_AUDITS = ("strategy", "cut", "tail", "loss-on", "codec", "encrypt", "dp-")
 
 
 class _Recipe(BaseModel):
@@ -30,7 +31,9 @@ class Saved(NamedTuple):
 
 def recipe(config: RunConfig, task: Task) -> dict[str, str]:
     """Return the metadata for a model's file."""
-    settings = {"model": model_name(config, task), "group": config.group, "ignore": config.ignore}
+    changed = config.model_dump(by_alias=True, exclude_defaults=True)
+    settings = {key: str(value) for key, value in changed.items() if key.startswith(_FOR_AUDITS)}
+    settings |= {"model": model_name(config, task), "group": config.group, "ignore": config.ignore}
     return {_KEY: _Recipe(config=settings, task=task).model_dump_json()}
 
 
@@ -39,7 +42,7 @@ def load_saved(run: Path) -> Saved:
     path = run / "model.safetensors" if run.is_dir() else run
     if not path.exists() and (run / "body.safetensors").exists():
         raise ConfigError(
-            f"{run} was trained with private heads: give a site's own site-N.safetensors, which "
+            f"{run} has private or encrypted parts: give a site's own site-N.safetensors, which "
             "is under sites/ after a simulation and otherwise in the site's state-dir."
         )
     try:

@@ -15,7 +15,7 @@ from torch import nn
 from flwr_split.app import scoring
 from flwr_split.app.config import PARTITION_ID, RunConfig
 from flwr_split.app.methods import build_strategy
-from flwr_split.app.output import RunDirectory
+from flwr_split.app.output import RunDirectory, check_unchanged, stored_run
 from flwr_split.app.sites import ask_sites
 from flwr_split.app.task import TASK, Task, build_model, model_name
 from flwr_split.cut import split
@@ -41,17 +41,15 @@ def main(grid: Grid, context: Context) -> None:
     _flower_log.addFilter(_without_traceback)
     config = RunConfig.parse(context.run_config)
     parse_partition(config.partition)
-    with (
-        closing(_Run(config, ask_sites(grid, config), is_simulation(grid))) as run,
-        _quiet_flower(),
-    ):
+    sites = _sites_of_stored_run(config) if config.resume else ask_sites(grid, config)
+    with closing(_Run(config, sites, is_simulation(grid))) as run, _quiet_flower():
         run.start(grid)
 
 
 def rehearse(config: RunConfig, nodes: int) -> None:
     """Raise what a simulation would raise before its first turn, without starting one."""
-    sites = None
-    if config.file_for_each_node:
+    sites = _sites_of_stored_run(config) if config.resume else None
+    if config.file_for_each_node and not sites:
         sources = [config.dataset.replace(PARTITION_ID, str(node)) for node in range(nodes)]
         records = (read(source, **config.reading, one_of_several=True) for source in sources)
         sites = agree({site.source: Task.of(site, config, own_data=True) for site in records})
@@ -59,6 +57,14 @@ def rehearse(config: RunConfig, nodes: int) -> None:
         partition(np.zeros(0, int), config.partition, nodes, config.seed)
         sampled = max(1, int(nodes * config.fraction_train))
         run.strategy.lanes(1, [Client(node, node) for node in range(sampled)])
+
+
+def _sites_of_stored_run(config: RunConfig) -> Task | None:
+    """Return what the sites once agreed on, if they have their own data. Some may be away now."""
+    stored, about = stored_run(config.output_dir)
+    check_unchanged(config, stored)
+    task = Task.model_validate(about["task"])
+    return task if task.own_data else None
 
 
 class _Run:
@@ -80,17 +86,18 @@ class _Run:
         self._config = config = _with_defaults(config, model, task)
         self._task = task
         self.strategy = strategy = build_strategy(config, model, task, simulated)
-        at_sites = data is None or strategy.heads == "private"
+        at_sites = data is None or strategy.setup.terms.whole_at_sites
         self._test = data.test.to(server_device()) if data and not at_sites else None
         self._model = model.to(server_device())
         self._whole = split(model, None)  # Runs channels-last where that is safe.
-        self._directory = RunDirectory(config, task, whole_model=strategy.heads != "private")
+        self._directory = RunDirectory(config, task, not strategy.setup.terms.whole_at_sites)
         strategy.fraction_evaluate = float(at_sites)
-        strategy.on_round, strategy.sites_dir = self._after_round, self._directory.path / "sites"
+        strategy.on_start, strategy.on_round = self._directory.begin, self._after_round
+        strategy.output_dir = self._directory.path
 
     def start(self, grid: Grid) -> None:
         config = self._config
-        cut = f", cut after {config.cut}" if config.is_split else ""
+        cut = f", cut after {self.strategy.setup.terms.cut}" if config.is_split else ""
         print(
             f"{config.strategy} with {config.model}{cut}: {self._task.samples:,} samples with "
             f"{self._task}",
@@ -98,6 +105,10 @@ class _Run:
         )
         for note in self._notes:
             print(note, flush=True)
+        if config.strategy != "centralized":
+            sent = self.strategy.statement(labels=config.loss_on == "server")
+            described = ["a description of its data, once"] * self._task.own_data
+            print("\n  - ".join(["Each site sends:", *described, *sent]), flush=True)
         settings = ConfigRecord({TASK: self._task.model_dump_json()})
         rounds = config.num_server_rounds
         self.strategy.start(grid, self._arrays, rounds, _ROUND_TIMEOUT, settings, settings)
@@ -126,10 +137,19 @@ class _Run:
         metrics = {
             "round": number,
             **scores,
-            "train_loss": trained.get("loss"),
-            "samples": int(sum(turn.weight or 0 for turn in training.turns)),
+            **{
+                "epsilon" if self._config.dp else "train_loss": trained.get(
+                    "epsilon", trained.get("loss")
+                )
+            },
+            "samples": round(sum(turn.weight or 0 for turn in training.turns)),
             **({"scored": trained["scored"]} if "scored" in trained else {}),
             "failures": sum(turn.failure is not None for turn in training.turns),
+            "lost": [
+                {"client": client, "in": kind, "reason": reason}
+                for kind, outcome in self.strategy.latest.items()
+                for client, reason in sorted(outcome.lost.items())
+            ],
             "train_seconds": training.seconds,
             "bytes_up": meter.up.total(),
             "bytes_down": meter.down.total(),
@@ -143,9 +163,8 @@ class _Run:
 
     def _evaluate(self, number: int, state: dict[str, torch.Tensor]) -> dict[str, Any]:
         if self._test is None:
-            turns = sorted(
-                self.strategy.latest[MessageType.EVALUATE].turns, key=lambda t: t.client.id
-            )
+            outcome = self.strategy.latest.get(MessageType.EVALUATE)
+            turns = sorted(outcome.turns if outcome else [], key=lambda t: t.client.id)
             return {f"site {t.client.id}": t.reply.content["metrics"] for t in turns if t.reply}
         self._model.load_state_dict(state)
         self._model.eval()

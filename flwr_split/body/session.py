@@ -1,7 +1,7 @@
 """Answers one client's requests during one turn. docs/design.md lists the requests."""
 
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from flwr_split.body.optimizers import OptimizerFactory, mirror
 from flwr_split.cut import BodyCode, Program
 from flwr_split.cut.frozen import Seal
 from flwr_split.cut.inspection import attributes, device_of, freeze
-from flwr_split.errors import SplitError, one_line
+from flwr_split.errors import DIVERGED, SplitError, one_line
 from flwr_split.link import Message
 from flwr_split.nested import find, replace
 from flwr_split.randomness import Stream, holding
@@ -21,6 +21,9 @@ from flwr_split.randomness import Stream, holding
 
 class Body:
     """One copy of the body. Without a `device`, it goes to that of the first activations."""
+
+    is_shared = False
+    """Whether several clients use it at once, so that none of them may spoil it."""
 
     def __init__(
         self, program: Program, state: Mapping[str, Tensor], device: torch.device | None = None
@@ -59,12 +62,36 @@ class Body:
             self._attributes[path] = now
         return changed
 
+    def statistics(self) -> list[Tensor]:
+        """Return the buffers that a forward pass may change."""
+        return [buffer for buffer in self._model.buffers() if not buffer.is_meta]
+
+    def guarding(self, tensors: Callable[[], Sequence[Tensor]]) -> AbstractContextManager[None]:
+        """In a shared body, undo the block's changes if it fails or leaves them non-finite."""
+        return _kept_finite(tensors()) if self.is_shared else nullcontext()
+
     def state(self) -> dict[str, Tensor]:
         """Return the entries that training changes, in dtypes that NumPy has."""
         state = self._model.state_dict()
         self._seal.check(state)
         trained = {key: state[key] for key in self.program.travelling(self.program.body_keys)}
         return {key: t.float() if t.dtype == torch.bfloat16 else t for key, t in trained.items()}
+
+
+@contextmanager
+def _kept_finite(tensors: Sequence[Tensor]) -> Iterator[None]:
+    before = [tensor.detach().clone() for tensor in tensors]
+    try:
+        yield
+        sums = [tensor.detach().sum().float() for tensor in tensors]
+        if sums and not torch.stack(sums).isfinite().all():
+            pairs = zip(tensors, before, strict=True)
+            if any((old.isfinite() > new.isfinite()).any() for new, old in pairs):
+                raise SplitError(DIVERGED)
+    except Exception:
+        for tensor, old in zip(tensors, before, strict=True):
+            tensor.data.copy_(old)
+        raise
 
 
 class Session:
@@ -93,21 +120,47 @@ class Session:
         self._gradients: dict[int, Tensor] = {}
         self._optimizers: dict[int, Optimizer] = {}
         self._failure: str | None = None
+        self._held: list[Any] = [self._graphs, self._computed, self._gradients, self._optimizers]
+        self._answers: dict[str, Callable[[Message], Message]] = {
+            "forward": self._forward,
+            "backward": self._backward,
+            "norms": self._norms,
+            "flush": lambda _: {},
+        }
+        self._start()
 
     def answer(self, request: Message) -> Message:
         """Answer a request. After a failed update, the session answers nothing else."""
         try:
             with torch.inference_mode(False):
                 self._apply_updates(request.get("updates", []))
-                return self._ANSWERS[request["op"]](self, request)
+                return self._answers[request["op"]](request)
         except Exception as error:
             return {"error": f"The body failed: {one_line(error)}"}
 
     def close(self) -> None:
         """Free what the turn held."""
         self._stream.finish()
-        for held in (self._graphs, self._computed, self._gradients, self._optimizers):
+        for held in (*self._held, self._answers):
             held.clear()
+
+    def _start(self) -> None:
+        """Finish setting up; for subclasses."""
+
+    def _run(self, variant: BodyCode, activations: list[Any], request: Message) -> list[Any]:
+        return variant.run_body(self.body.modules, activations, self._stream)
+
+    def _sources(self, call: Any) -> Sequence[Any]:
+        """Return what a backward pass finds the gradients of, beside the activations."""
+        return [weight for weight in self.body.weights if weight.requires_grad]
+
+    def _keep(self, call: Any, gradients: Sequence[Tensor | None]) -> Message:
+        """Hold the gradients of `_sources`, and return what the reply says of them."""
+        trained = (i for i, weight in enumerate(self.body.weights) if weight.requires_grad)
+        computed = {i: g for i, g in zip(trained, gradients, strict=True) if g is not None}
+        self._computed[call] = computed
+        missed = [index for index in range(len(self.body.weights)) if index not in computed]
+        return {"missed": missed} if missed else {}
 
     def _forward(self, request: Message) -> Message:
         if "form" in request:
@@ -126,8 +179,9 @@ class Session:
         with (
             torch.set_grad_enabled(call is not None),
             torch.autocast(device_type, lower, cache_enabled=False) if lower else nullcontext(),
+            self.body.guarding(self.body.statistics),
         ):
-            results = variant.run_body(self.body.modules, activations, self._stream)
+            results = self._run(variant, activations, request)
             if "loss" in request:
                 if not variant.returns_body_output:
                     raise SplitError(
@@ -157,37 +211,22 @@ class Session:
         pairs = [
             (o, g) for o, g in zip(outputs, request["gradients"], strict=True) if g is not None
         ]
-        trained = {i: weight for i, weight in enumerate(self.body.weights) if weight.requires_grad}
         blocks = self._variant and self._variant.has_blocks  # These may recompute dropout.
         with holding(self._stream) if blocks else nullcontext():
             gradients = torch.autograd.grad(
                 [output for output, _ in pairs],
-                [*inputs, *trained.values()],
+                [*inputs, *self._sources(call)],
                 [self._to_device(gradient) for _, gradient in pairs],
                 retain_graph=keep,
                 allow_unused=True,
             )
-        of_weights = zip(trained, gradients[len(inputs) :], strict=True)
-        computed = self._computed[call] = {i: g for i, g in of_weights if g is not None}
-        reply: Message = {"gradients": list(gradients[: len(inputs)])}
-        if missed := [index for index in range(len(self.body.weights)) if index not in computed]:
-            reply["missed"] = missed
-        return reply
+        count = len(inputs)
+        return {"gradients": list(gradients[:count])} | self._keep(call, gradients[count:])
 
     def _norms(self, request: Message) -> Message:
         gradients = self._gradients.items()
         norms = [torch.linalg.vector_norm(g, request["order"]).double() for _, g in gradients]
         return {"numbers": list(self._gradients), "norms": torch.stack(norms)}
-
-    def _flush(self, _: Message) -> Message:
-        return {}
-
-    _ANSWERS: Mapping[str, Callable[["Session", Message], Message]] = {
-        "forward": _forward,
-        "backward": _backward,
-        "norms": _norms,
-        "flush": _flush,
-    }
 
     def _apply_updates(self, updates: list[list[Any]]) -> None:
         if self._failure:
@@ -242,7 +281,8 @@ class Session:
                     gradient = self._gradients[index] = torch.empty_like(weight).copy_(gradient)
                 seen.add(gradient.data_ptr())
             weight.grad = gradient
-        self._optimizers[number].step()
+        with self.body.guarding(lambda: self.body.weights):
+            self._optimizers[number].step()
         for weight in self.body.weights:
             weight.grad = None
 

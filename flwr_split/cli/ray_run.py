@@ -19,6 +19,7 @@ from flwr_split.errors import missing_extra
 from flwr_split.hardware import cores
 from flwr_split.link.network import is_loopback
 
+_PATHS = ("dataset", "output-dir", "link-certificate", "link-key")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _FLOWERS_OWN = re.compile(
     r"\s*$|INFO\s*:|Using SuperLink|.*Successfully (started run|installed)"
@@ -36,7 +37,7 @@ def run_on_ray(config: RunConfig, nodes: int, workers: int | None, cluster: str 
     for stop in (signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)):
         signal.signal(stop, signal.default_int_handler)
     # The SuperLink's home is not the user's, so "~" is expanded here.
-    paths = {key: config.as_dict()[key] for key in ("dataset", "output-dir")}
+    paths = {key: config.as_dict()[key] for key in _PATHS}
     expanded = {key: str(Path(path).expanduser()) for key, path in paths.items() if path[:1] == "~"}
     # The user's own code may be in the working directory.
     own_code = ":" in config.model + config.strategy + config.codec + config.selection

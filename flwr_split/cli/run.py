@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's arguments."""
     parser.add_argument("config", nargs="?", type=Path, metavar="CONFIG.toml", help="a run config")
     add_settings(parser, "strategy=gsfl groups=2")
-    parser.add_argument("--nodes", type=int, default=4, help="the number of clients (default: 4)")
+    parser.add_argument("--nodes", type=int, help="the number of clients (default: 4)")
     parser.add_argument(
         "--ray",
         action="store_true",
@@ -45,7 +45,14 @@ def execute(arguments: argparse.Namespace) -> int:
     """Train, and return the exit status."""
     from flwr_split.app.config import RunConfig
 
-    config = RunConfig.parse(_read(arguments.config) | overrides(arguments.run_config))
+    given, nodes = _read(arguments.config) | overrides(arguments.run_config), None
+    if str(given.get("resume")).lower() == "true":  # What is not given stays as it was.
+        from flwr_split.app.output import stored_run
+
+        stored, about = stored_run(str(given.get("output-dir", "")))
+        given, nodes = stored | given, about["nodes"]
+    config = RunConfig.parse(given)
+    arguments.nodes = nodes or 4 if arguments.nodes is None else arguments.nodes
     for name in ("nodes", "workers"):
         if (count := getattr(arguments, name)) is not None and count < 1:
             raise ConfigError(f"--{name} {count} is too few: give 1 or more.")

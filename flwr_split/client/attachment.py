@@ -1,14 +1,17 @@
 """Turns the user's model into one whose body runs behind a link, and back."""
 
 import functools
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
-from flwr_split.client.feed import Feed
+from flwr_split.client.account import Account
+from flwr_split.client.feed import Batches, Feed, Reader
 from flwr_split.client.following import Follower
 from flwr_split.client.guard import Guard
 from flwr_split.client.overlap import Divider, Flight
@@ -22,9 +25,13 @@ from flwr_split.cut.program import Cross
 from flwr_split.errors import SplitError
 from flwr_split.link import Link
 from flwr_split.messages import Ticket
-from flwr_split.nested import replace
+from flwr_split.nested import find, replace
+from flwr_split.privacy.inversion import Inversion
 from flwr_split.randomness import Stream, holding
 from flwr_split.selection import Selection
+
+stop_signal: ContextVar[threading.Event | None] = ContextVar("stop_signal", default=None)
+"""With this, a runtime ends the turns that run in its threads."""
 
 
 class _AtTheCut(BaseException):
@@ -58,15 +65,20 @@ class Attachment:
         stream: Stream,
         ticket: Ticket,
         memory: dict[str, Tensor],
+        account: Account | None,
     ) -> None:
         self.model = model
+        self.terms, self.account = ticket.terms, account
+        self.if_invertible: Callable[[], None] | None = None  # Is called before anything is sent.
+        self._peeking = False
+        self._stop = stop_signal.get()
         self.stream = stream
         self.feed = Feed(self, Selection(**ticket.selection) if ticket.selection else None, memory)
         self.wants_batches = bool(ticket.selection or ticket.local_loss or ticket.order == "step")
         self.program = program
         self._divider = Divider(self, ticket.micro_batches, ticket.codec != "none")
         self._ticket = ticket
-        self._still = self._freeze_head() if ticket.heads == "frozen" else []
+        self._still = self._freeze_head() if self.terms.heads == "frozen" else []
         self.modules = dict(model.named_modules())
         self._originals = self._install_stand_ins()
         self._frozen = {key: model.get_parameter(key) for key in program.frozen}
@@ -87,12 +99,27 @@ class Attachment:
         self._hooks = [model.register_state_dict_post_hook(functools.partial(_without, absent))]
         if program.body_keys:
             self._hooks.append(model.register_load_state_dict_pre_hook(_refuse_loading))
-        self._start()
+        try:
+            self._start()
+        except SplitError:
+            self.undo()
+            raise
 
     @property
     def device(self) -> torch.device:
         """Where the head is."""
         return device_of([self.model.get_parameter(key) for key in self.program.head_weights[:1]])
+
+    def batches(self, count: int, read: Reader, size: int, **options: Any) -> Batches:
+        """Return the batches to train on, given what reads the samples with certain indices."""
+        return Batches(self, count, read, size, **options)
+
+    def expected(self, samples: float) -> tuple[float, dict[str, float]]:
+        """Return the sample count that the turn reports, and factors for its traffic by kind."""
+        return samples, {}
+
+    def settle(self) -> None:
+        """Bring the privacy ledger up to date, when the turn has ended."""
 
     def loss_on_server(self, inputs: Tensor, **loss: Any) -> Tensor:
         """Send the labels too and return the loss, for `backward` to be called on as it is."""
@@ -100,7 +127,8 @@ class Attachment:
 
     def launch(self, arguments: dict[str, Any], **loss: Any) -> Flight:
         """Run the head and send its activations, without waiting."""
-        check_overlap(self.program, self._ticket.order == "step" or self._ticket.local_loss)
+        paced = self._ticket.order == "step" or self._ticket.local_loss or self.terms.dp
+        check_overlap(self.program, bool(paced))
         self._check_inputs(arguments)
         self._prepare()
         return self._divider.launch(arguments, **loss)
@@ -108,8 +136,7 @@ class Attachment:
     def peek(self, inputs: Any) -> list[Any]:
         """Return the head's activations in eval mode, which changes no statistics."""
         arguments = {"0": replace(inputs, Tensor, lambda tensor: tensor.to(self.device))}
-        with self.evaluating(), holding(None):
-            return self._head(arguments)[1]
+        return self._peek(arguments)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -171,6 +198,20 @@ class Attachment:
     def _check_inputs(self, arguments: dict[str, Any]) -> None:
         if self.feed.selection and self._is_training():
             self.feed.check_inputs(arguments)
+        if self.if_invertible and (inputs := find(arguments, Tensor)):
+            with Inversion(inputs[0]) as inversion:
+                crossing = self._peek(arguments)
+            if inversion.gives_away(crossing):
+                self.if_invertible()
+            self.if_invertible = None
+
+    def _peek(self, arguments: dict[str, Any]) -> list[Any]:
+        self._peeking = True
+        try:
+            with self.evaluating(), holding(None):
+                return self._head(arguments)[1]
+        finally:
+            self._peeking = False
 
     def _head(self, arguments: dict[str, Any]) -> tuple[BodyCode, list[Any]]:
         """Run the head alone, and return what would cross."""
@@ -185,6 +226,8 @@ class Attachment:
         raise SplitError("The model has no cut.")
 
     def _prepare(self) -> None:
+        if self._stop and self._stop.is_set():
+            raise SplitError("The run was stopped.")
         self._guard.check()
         if self._is_training():
             self._check_unthawed()

@@ -34,7 +34,7 @@ class Call:
         if number is not None:
             self.exchange = _Exchange(body, number, device)
             # This leaf gets a gradient exactly when autograd accumulates into weights.
-            anchor = torch.empty(0, requires_grad=True)
+            self.anchor = anchor = torch.empty(0, requires_grad=True)
             anchor.register_post_accumulate_grad_hook(self.exchange.accumulate)
             self._token = _Receive.apply(self.exchange, anchor, *inputs)
 

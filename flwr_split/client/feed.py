@@ -18,9 +18,9 @@ if TYPE_CHECKING:
 Reader = Callable[[list[Tensor]], Iterable[Any]]
 """Yields a batch for each tensor of sample indices."""
 
-_AS_THEY_ARE = (
-    "Scoring calls the model on the loader's inputs as they are: reshape and scale them in the "
-    "data set or collate_fn, not in the loop."
+AS_THEY_ARE = (
+    "This strategy runs the head on the loader's inputs as they are: reshape and scale them in "
+    "the data set or collate_fn, not in the loop."
 )
 
 
@@ -66,15 +66,15 @@ class Feed:
         if self.scored and not self._checked:
             self._checked = True
             for fed, read in zip(
-                find(inputs, Tensor), find(_as_pair(batch)[0], Tensor), strict=False
+                find(inputs, Tensor), find(classes_of(batch)[0], Tensor), strict=False
             ):
                 sizes = sorted(tensor.float().square().mean().item() for tensor in (fed, read))
                 if sizes[1] > 4 * sizes[0]:
-                    raise SplitError(_AS_THEY_ARE)
+                    raise SplitError(AS_THEY_ARE)
 
     def labels(self) -> Tensor:
         """Return the classes of the current batch."""
-        return _as_pair(self.require_batch())[1]
+        return classes_of(self.require_batch())[1]
 
     def classifier_for(self, rows: Tensor, inputs: Any, labels: Tensor) -> AuxiliaryClassifier:
         """Return the auxiliary classifier, as the last turn left it."""
@@ -82,8 +82,8 @@ class Feed:
             classes = self._attachment.program.output_width(inputs)
             if classes < 2 or labels.max() >= classes:
                 raise SplitError(
-                    f"The model gives {classes} score(s) for each sample, but there is a label "
-                    f"{labels.max()}: return one score for each class, two for a binary task."
+                    f"The model gives {classes} score(s) for each sample, but there is a higher "
+                    "label: return one score for each class, two for a binary task."
                 )
             with holding(self._attachment.stream):
                 self.classifier = AuxiliaryClassifier(rows, classes, self._memory)
@@ -95,11 +95,11 @@ class Feed:
 
     def _by_scores(self, selection: Selection, scorer: Scorer, batches: Iterable[Any]) -> Tensor:
         summaries, classes = [], []
-        for inputs, labels in map(_as_pair, batches):
+        for inputs, labels in map(classes_of, batches):
             try:
                 summaries.append(summarise(self._attachment.peek(inputs)))
             except RuntimeError as error:
-                raise SplitError(f"{_AS_THEY_ARE} ({one_line(error)})") from error
+                raise SplitError(f"{AS_THEY_ARE} ({one_line(error)})") from error
             classes.append(labels)
         rows = torch.cat(summaries)
         labels = torch.cat(classes).to(rows.device)
@@ -172,7 +172,7 @@ class Batches:
 def _labels_of(batch: Any) -> Tensor:
     if isinstance(batch, Mapping) and (keys := batch.keys() & {"label", "labels"}):
         batch = (None, batch[min(keys)])
-    return _as_pair(batch)[1]
+    return classes_of(batch)[1]
 
 
 def pair_of(batch: Any) -> tuple[Any, Any]:
@@ -187,11 +187,17 @@ def pair_of(batch: Any) -> tuple[Any, Any]:
     return batch[0], batch[1]
 
 
-def _as_pair(batch: Any) -> tuple[Any, Tensor]:
+def batch_size(arguments: dict[str, Any]) -> int:
+    """Return the number of samples that a model is called on."""
+    return next((len(tensor) for tensor in find(arguments, Tensor) if tensor.dim()), 1)
+
+
+def classes_of(batch: Any) -> tuple[Any, Tensor]:
+    """Return the inputs and the class numbers of a batch."""
     inputs, labels = pair_of(batch)
     if isinstance(labels, Tensor) and labels.dim() == 1 and not labels.is_floating_point():
         return inputs, labels.long()
     raise SplitError(
-        "Selection and LocalLoss are for classification: have the loader yield (inputs, labels), "
-        "with one class number for each sample."
+        "Selection, LocalLoss and local DP are for classification: have the loader yield (inputs, "
+        "labels), with one class number for each sample."
     )

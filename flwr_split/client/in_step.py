@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from flwr_split.client.attachment import Attachment
-from flwr_split.nested import find
+from flwr_split.client.feed import batch_size
 
 
 class InStepAttachment(Attachment):
     """Averages the gradients of a shared head and tail, and weights those of private ones."""
 
-    def _start(self) -> None:
+    def _find_shared(self) -> None:
         self._total: int | None = None
         self._waiting = False
         keys = set(self._ticket.returns)
@@ -24,7 +24,10 @@ class InStepAttachment(Attachment):
         self._statistics = [
             k for k, b in self.model.named_buffers() if k in keys and b.is_floating_point()
         ]
-        if self._ticket.heads == "private":
+
+    def _start(self) -> None:
+        self._find_shared()
+        if self.terms.heads == "private":
             weights = (w for k, w in self.model.named_parameters() if k in self.program.client_keys)
             self._hooks += [w.register_hook(self._weigh) for w in weights if w.requires_grad]
         elif self._shared:
@@ -42,7 +45,7 @@ class InStepAttachment(Attachment):
         return self._total
 
     def _run(self, arguments: dict[str, Any], **extra: Any) -> Any:
-        return super()._run(arguments, samples=len(find(arguments, Tensor)[0]), **extra)
+        return super()._run(arguments, samples=batch_size(arguments), **extra)
 
     def _weigh(self, gradient: Tensor) -> Tensor:
         return gradient * self.body.share

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from flwr_split.body import count_labels
-from flwr_split.client.feed import pair_of
+from flwr_split.client.feed import batch_size, pair_of
 from flwr_split.cut.inspection import surroundings
 from flwr_split.cut.recorded import RecordedProgram
 from flwr_split.errors import LinkError, SplitError
@@ -32,7 +32,7 @@ class Flight:
     ) -> None:
         self._attachment, self._has_loss = attachment, bool(loss)
         program, modules = cast(RecordedProgram, attachment.program), attachment.modules
-        self.size = _batch_size(arguments)
+        self.size = batch_size(arguments)
         count = max(1, min(parts, self.size // 2))  # BatchNorm needs two samples.
         whole = {"count": count_labels(loss["loss"], loss["labels"])} if loss and count > 1 else {}
         self._parts = []
@@ -76,7 +76,7 @@ class Divider:
 
     def launch(self, arguments: dict[str, Any], **loss: Any) -> Flight:
         """Run the head on each micro-batch, and send its activations."""
-        size = _batch_size(arguments)
+        size = batch_size(arguments)
         divided = tuple(tensor.shape[:1] == (size,) for tensor in find(arguments, Tensor))
         if self._parts > 1 and size >= 4 and divided not in self._checked:
             self._check(arguments)
@@ -106,10 +106,6 @@ class Divider:
         rough = self._lossy or whole.element_size() < 4 or any(surroundings()[1:])
         size = whole.nan_to_num(0, 0, 0).abs().max().item() * (0.05 if rough else 0.002)
         return whole.shape == joined.shape and whole.allclose(joined, 0, size, equal_nan=True)
-
-
-def _batch_size(arguments: dict[str, Any]) -> int:
-    return next((len(tensor) for tensor in find(arguments, Tensor) if tensor.dim()), 1)
 
 
 @torch.enable_grad()

@@ -4,7 +4,7 @@ import itertools
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -43,6 +43,7 @@ class RemoteBody:
         self._variant: BodyCode | None = None
         self._frozen: list[int] = []
         self._norms: dict[float, dict[int, float]] = {}
+        self._squares: Tensor | int = 0
 
     def call(self, variant: BodyCode, activations: list[Any], **extra: Any) -> list[Any]:
         """Return the body's results. With `loss` and `labels`, the result is that loss."""
@@ -101,6 +102,18 @@ class RemoteBody:
             self.weights[number].grad = self._gradients[number]
             self._has_gradient.add(number)
 
+    def take_squares(self) -> Tensor | int:
+        """Under DP-SGD, return each sample's squared norm in the body."""
+        squares, self._squares = self._squares, 0
+        return squares
+
+    def release(self, call: Call, factors: Tensor, deviation: float, divisor: float) -> None:
+        """Under DP-SGD, have the body clip, noise and accumulate a batch's gradients."""
+        request = {"factors": factors, "deviation": deviation, "divisor": divisor}
+        self.send({"op": "clip", "call": call.number} | request, wanted=False)
+        frozen = [number for number, w in enumerate(self.weights) if not w.requires_grad]
+        self.accumulate(cast(int, call.number), frozen, finished=True)
+
     def notice_dropped_gradients(self) -> None:
         """Pass on what `zero_grad` did."""
         dropped = []
@@ -153,6 +166,7 @@ class RemoteBody:
         except SplitError:
             self._variant = None  # The server may not have got as far as its form.
             raise
+        self._squares = reply.get("squares", self._squares)
         if device is None or device.type == "cpu":
             return reply
         return replace(reply, Tensor, lambda tensor: tensor.to(device))

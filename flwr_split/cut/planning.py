@@ -88,8 +88,8 @@ def check_overlap(program: Program, paced_otherwise: bool) -> None:
     """Refuse micro-batches and batches in flight where they cannot work."""
     if paced_otherwise or not (program.cut and isinstance(program, RecordedProgram)):
         raise ConfigError(
-            "Micro-batches and batches in flight are not for sites in step, a local loss, or a "
-            "model that is uncut or relayed: leave both at 1."
+            "Micro-batches and batches in flight are not for sites in step, a local loss, "
+            "differential privacy, or a model that is uncut or relayed: leave both at 1."
         )
 
 

@@ -109,6 +109,18 @@ class Program(ABC):
         staying = {*self.frozen, *self.tied}
         return [key for key in keys if key not in staying]
 
+    def sole_linear(self) -> str | None:
+        """Return the path of the linear layer that has all of the body's weights, if one has."""
+        paths = {key.rpartition(".")[0] for key in self.body_keys}
+        alone = len(paths) == 1 and self.body_weights == self.body_keys
+        path = paths.pop() if alone else None
+        return path if path and type(self._skeleton.get_submodule(path)) is nn.Linear else None
+
+    def linear_shape(self) -> tuple[int, int, bool]:
+        """Return that layer's numbers of inputs and outputs, and whether it has a bias."""
+        outputs, inputs = self.blank_state[self.body_keys[0]].shape
+        return inputs, outputs, len(self.body_keys) > 1
+
     def constants(self) -> dict[str, Tensor]:
         """Return the buffers that `state_dict` leaves out."""
         buffers = self._skeleton.named_buffers()

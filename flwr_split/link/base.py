@@ -19,6 +19,12 @@ class Endpoint(Protocol):
     def serve(self, request: Frame) -> Frame:
         """Answer one request."""
 
+    def heard(self) -> None:
+        """Note, in any thread, that bytes have moved."""
+
+    def lost(self) -> None:
+        """Note, in any thread, that the turn is given up, though `serve` may be waiting."""
+
     def close(self) -> None:
         """Note that no more requests will come."""
 
@@ -28,6 +34,7 @@ class Link(ABC):
 
     def __init__(self) -> None:
         self.packer = Packer()
+        self.before_sending: Callable[[Frame], None] = lambda _: None
         self._sent = self._received = 0
         self._wanted: dict[int, Message | None] = {}
 
@@ -43,7 +50,9 @@ class Link(ABC):
         """
         if self._sent - self._received >= MAX_UNANSWERED:
             self._next_reply()
-        self._send(encode(self.packer.request(message, exact)))
+        frame = encode(self.packer.request(message, exact))
+        self.before_sending(frame)
+        self._send(frame)
         self._sent += 1
         if wanted:
             self._wanted[self._sent] = None

@@ -13,7 +13,8 @@ class Meter:
     """Bytes by direction and kind.
 
     The kinds are "activations", "gradients", "labels", "weights" and "control", which is
-    frame headers and whatever else steers the body. TLS and Flower's envelopes are not counted.
+    frame headers, single numbers and whatever else steers the body, such as a request that is
+    marked as `aside` from training. TLS and Flower's envelopes are not counted.
     """
 
     up: Counter[str] = field(default_factory=Counter)
@@ -22,12 +23,26 @@ class Meter:
     def count(self, request: Frame, reply: Frame) -> None:
         """Count one exchange."""
         for frame, counts in ((request, self.up), (reply, self.down)):
-            counts["control"] += frame.overhead
-            for key, tensors in frame.tensors.items():
-                for tensor in tensors:
-                    counts[key if key in _KINDS else "control"] += tensor.nbytes
+            sizes = bytes_in(frame)
+            counts.update({"control": sum(sizes.values())} if "aside" in request.tree else sizes)
+
+    def scale(self, factors: dict[str, float]) -> None:
+        """Multiply the counts of some kinds."""
+        for counts in (self.up, self.down):
+            for kind in counts.keys() & factors.keys():
+                counts[kind] = round(counts[kind] * factors[kind])
 
     def add(self, other: "Meter") -> None:
         """Count what another meter has counted."""
         self.up.update(other.up)
         self.down.update(other.down)
+
+
+def bytes_in(frame: Frame) -> dict[str, int]:
+    """Return a frame's size, by kind."""
+    counts = {"control": frame.overhead}
+    for key, tensors in frame.tensors.items():
+        for tensor in tensors:
+            kind = key if key in _KINDS and tensor.dim() else "control"
+            counts[kind] = counts.get(kind, 0) + tensor.nbytes
+    return counts

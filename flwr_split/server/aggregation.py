@@ -1,6 +1,9 @@
 """Lets one of Flower's own strategies combine the lanes' models."""
 
+from typing import Any
+
 import numpy as np
+import torch
 from flwr.app import (
     Array,
     ArrayRecord,
@@ -15,6 +18,8 @@ from flwr.serverapp.strategy import FedAdam, FedAvg, FedAvgM, Strategy
 
 from flwr_split.errors import ConfigError, SplitError
 from flwr_split.flower import SERVER_NODE_ID
+from flwr_split.messages import SEALED_BODY, SEALED_HEAD
+from flwr_split.privacy import sealed
 
 _ASKS_NOTHING_OF_CLIENTS = {kind.configure_train for kind in (FedAvg, FedAvgM, FedAdam)}
 
@@ -45,10 +50,21 @@ class Aggregator:
 
     def combine(self, server_round: int, replies: list[Message]) -> ArrayRecord:
         """Return the next weights, with the keys, order and dtypes of the round's first."""
+        if not self._start:  # All is private or encrypted.
+            return ArrayRecord()
         arrays, _ = self.strategy.aggregate_train(server_round, replies)
         if arrays is None:
             raise SplitError(f"{type(self.strategy).__name__} returned no weights.")
         return ArrayRecord({key: _as(arrays[key], old.dtype) for key, old in self._start.items()})
+
+    def state(self) -> dict[str, Any]:
+        """Return what it carries from round to round, such as momentum."""
+        kinds = (list, dict, ArrayRecord, np.ndarray)
+        return {name: v for name, v in vars(self.strategy).items() if isinstance(v, kinds)}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Take back what `state` returned."""
+        vars(self.strategy).update(state)
 
     def as_reply(self, model: ArrayRecord, weight: float) -> Message:
         """Dress a lane's model as a client's reply."""
@@ -57,6 +73,16 @@ class Aggregator:
         request = Message(RecordDict(), SERVER_NODE_ID, MessageType.TRAIN)
         content = RecordDict({self.strategy.arrayrecord_key: arrays, "metrics": metrics})
         return Message(content, reply_to=request)
+
+
+def combine_sealed(models: list[tuple[ArrayRecord, float]]) -> dict[str, Array]:
+    """Return the mean of encrypted heads, and the one lane's encrypted body."""
+    first, weights = models[0][0], [weight for _, weight in models]
+    found = {SEALED_BODY: first[SEALED_BODY]} if SEALED_BODY in first else {}
+    if SEALED_HEAD in first:
+        blobs = [torch.from_numpy(model[SEALED_HEAD].numpy()) for model, _ in models]
+        found[SEALED_HEAD] = Array(sealed.average(blobs, weights))
+    return found
 
 
 def _as(array: Array, dtype: str) -> Array:

@@ -8,49 +8,56 @@ from dataclasses import dataclass, field
 
 from flwr.app import ArrayRecord
 
-from flwr_split.body import Body, OptimizerFactory, Session
-from flwr_split.cut import Program
-from flwr_split.errors import LinkError, one_line
+from flwr_split.body import Body, Session, session_for
+from flwr_split.errors import LinkError
 from flwr_split.hardware import server_device, using_threads
 from flwr_split.link import Frame, Message, Packer, decode, encode
+from flwr_split.messages import SEALED_BODY
+from flwr_split.privacy.encrypted_linear import EncryptedWeights
 from flwr_split.server.frozen import FrozenPart
-from flwr_split.server.joining import Joiner, joiner_for, stands_alone
+from flwr_split.server.joining import joiner_for, stands_alone
 from flwr_split.server.lanes import LaneState, Turn
+from flwr_split.server.meeting import Meeting
+from flwr_split.server.setup import Setup
 
 
 @dataclass
 class Host:
     """What the turns of one round share. `changed` guards the lanes."""
 
-    program: Program
+    setup: Setup
     frozen: FrozenPart
-    factory: OptimizerFactory | None
     threads: int
     training: bool
     changed: threading.Condition
     _bodies: dict[LaneState, Body] = field(default_factory=dict)
-    _steps: dict[LaneState, "_Step"] = field(default_factory=dict)
+    _meetings: dict[LaneState, Meeting] = field(default_factory=dict)
 
     def endpoint(self, turn: Turn, seed: int, codec: str) -> "HostedTurn":
         """Return the server's end of a turn."""
-        lane, packer = turn.lane, Packer(codec, bool(self.program.tail), seed)
+        lane, packer = turn.lane, Packer(codec, bool(self.setup.program.tail), seed)
         if lane.order != "step":
-            return HostedTurn(self, turn, packer, seed)
-        if lane not in self._steps:
-            session = Session(self.body_for(lane), seed, self.factory)
-            self._steps[lane] = _Step(joiner_for(session))
-        return _TurnInStep(self, turn, packer, self._steps[lane])
+            kind = _SealedTurn if self.setup.terms.seals_body else HostedTurn
+            return kind(self, turn, packer, seed)
+        if lane not in self._meetings:
+            joiner = joiner_for(self.session_for(lane, seed))
+            shapes = [tuple(array.shape) for array in lane.head.values()]
+            self._meetings[lane] = Meeting(joiner, shapes, lane.drop)
+        return _TurnInStep(self, turn, packer, self._meetings[lane])
 
-    def body_for(self, lane: LaneState) -> Body:
-        """Return a fresh copy of the lane's body, or the one its clients use together."""
+    def session_for(
+        self, lane: LaneState, seed: int, after_step: Callable[[], None] = lambda: None
+    ) -> Session:
+        """Return a session on a fresh copy of the lane's body, or on the one its clients share."""
         body = self._bodies.get(lane)
         if body is None:
             device = server_device(lane.index)
             state = self.frozen.body_on(device) | lane.body.to_torch_state_dict()
-            body = Body(self.program, state, device)
+            body = Body(self.setup.program, state, device)
         if lane.order != "turn":
-            self._bodies[lane] = body
-        return body
+            body.is_shared, self._bodies[lane] = True, body
+        kind = session_for(self.setup.terms.dp if self.training else None)
+        return kind(body, seed, self.setup.optimizer, after_step)
 
 
 class HostedTurn:
@@ -67,10 +74,41 @@ class HostedTurn:
 
     def serve(self, request: Frame) -> Frame:
         """Answer one request."""
+        self._turn.is_served = True
+        try:
+            return self._serve(request)
+        finally:
+            self.heard()
+            self._turn.is_served = False
+
+    def heard(self) -> None:
+        """Note that the client is still there."""
+        self._turn.heard_at = time.monotonic()
+
+    def lost(self) -> None:
+        """Drop the turn, unless it has ended."""
+        with self._host.changed:
+            if not self._turn.over:
+                self._turn.hung_up = True
+                self._lane.drop(self._turn, "The client left, or its connection was lost.")
+            self._host.changed.notify_all()
+
+    def close(self) -> None:
+        """Drop the turn, unless it has ended, and free its body."""
+        self.lost()
+        with self._host.changed:
+            if self._session and (self._lane.order != "step" or not self._lane.queue):
+                self._session.close()
+        self._session = None
+        if self._threads:
+            self._threads.close()
+
+    def _serve(self, request: Frame) -> Frame:
         message = decode(request)
         steps: dict[str, Callable[[Message], Message]] = {
             "arrive": self._arrive,
             "frozen": self._host.frozen.piece,
+            "spent": self._spent,
             "begin": self._begin,
             "end": self._end,
         }
@@ -84,25 +122,17 @@ class HostedTurn:
         self._turn.meter.count(request, reply)
         return reply
 
-    def close(self) -> None:
-        """Drop the turn, unless it has ended, and free its body."""
-        with self._host.changed:
-            self._lane.drop(self._turn, "The client left before its turn had ended.")
-            self._host.changed.notify_all()
-            if self._session and (self._lane.order != "step" or not self._lane.queue):
-                self._session.close()
-        self._session = None
-        if self._threads:
-            self._threads.close()
-
     def _answer(self, request: Message) -> Message:
         if self._session is None:
-            body = self._host.body_for(self._lane)
-            self._session = Session(body, self._seed, self._host.factory, self._yield)
+            self._session = self._host.session_for(self._lane, self._seed, self._yield)
         return self._session.answer(request)
 
     def _arrive(self, _: Message) -> Message:
         self._turn.arrived_at = time.monotonic()
+        return {}
+
+    def _spent(self, request: Message) -> Message:
+        self._turn.epsilon = float(request["epsilon"])
         return {}
 
     def _begin(self, _: Message) -> Message:
@@ -114,12 +144,14 @@ class HostedTurn:
         self._wait_until_due()
         head = body = None
         if self._host.training and request["weights"] is not None:
-            head = ArrayRecord(request["weights"])
-            body = ArrayRecord(self._session.body.state()) if self._session else None
+            head, body = ArrayRecord(request["weights"]), self._trained_body()
         with self._host.changed:
-            self._lane.commit(self._turn, float(request["weight"]), head, body)
+            self._lane.commit(self._turn, request["weight"], head, body)
             self._host.changed.notify_all()
-        return {}
+        return {"error": self._turn.failure} if self._turn.failure else {}
+
+    def _trained_body(self) -> ArrayRecord | None:
+        return ArrayRecord(self._session.body.state()) if self._session else None
 
     def _yield(self) -> None:
         if self._lane.order == "batch":
@@ -140,35 +172,41 @@ class HostedTurn:
             raise LinkError(f"The server has ended this turn. {turn.failure or ''}")
 
 
-@dataclass
-class _Step:
-    """Where the sites of a lane meet."""
+class _SealedTurn(HostedTurn):
+    """Serves an encrypted body. The run's first turn encrypts its initial weights."""
 
-    joiner: Joiner
-    requests: dict[Turn, Message] = field(default_factory=dict)
-    replies: dict[Turn, Message] = field(default_factory=dict)
+    _weights: EncryptedWeights | None = None
+
+    def _answer(self, request: Message) -> Message:
+        if self._weights and request["op"] != "sealed-start":
+            return self._weights.answer(request)
+        state = self._lane.body.to_torch_state_dict()
+        shape = self._host.setup.program.linear_shape()
+        self._weights = EncryptedWeights(*shape, state.pop(SEALED_BODY, None))
+        return {"weights": state}
+
+    def _trained_body(self) -> ArrayRecord | None:
+        return ArrayRecord({SEALED_BODY: self._weights.state()}) if self._weights else None
 
 
 class _TurnInStep(HostedTurn):
     """Answers a request once every site that is still in the lane has made its own."""
 
-    def __init__(self, host: Host, turn: Turn, packer: Packer, step: _Step) -> None:
+    def __init__(self, host: Host, turn: Turn, packer: Packer, meeting: Meeting) -> None:
         super().__init__(host, turn, packer)
-        self._step = step
+        self._meeting = meeting
 
     def _answer(self, request: Message) -> Message:
-        step, turn, sites = self._step, self._turn, self._lane.queue
-        self._session = step.joiner.session
+        meeting, turn, sites = self._meeting, self._turn, self._lane.queue
+        self._session = meeting.joiner.session
         with self._host.changed:
             if stands_alone(request):
-                return step.joiner.answer({turn: request})[turn]
-            step.requests[turn] = request
-            self._wait_for(lambda: turn in step.replies or all(s in step.requests for s in sites))
-            if turn not in step.replies:
-                requests, step.requests = {site: step.requests[site] for site in sites}, {}
-                try:
-                    step.replies |= step.joiner.answer(requests)
-                except Exception as error:
-                    step.replies |= {site: {"error": one_line(error)} for site in requests}
+                return meeting.joiner.answer_alone(turn, request)
+            meeting.requests[turn] = request
+            self._wait_for(
+                lambda: turn in meeting.replies or all(site in meeting.requests for site in sites)
+            )
+            if turn not in meeting.replies:
+                meeting.answer(list(sites))
                 self._host.changed.notify_all()
-            return step.replies.pop(turn)
+            return meeting.replies.pop(turn, {"error": turn.failure})

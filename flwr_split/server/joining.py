@@ -7,7 +7,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from flwr_split.body import Session
+from flwr_split.body import PrivateSession, Session
 from flwr_split.cut import Form
 from flwr_split.cut.graph import Node
 from flwr_split.cut.recorded import RecordedProgram
@@ -15,7 +15,7 @@ from flwr_split.errors import SplitError
 from flwr_split.link import Message
 from flwr_split.nested import find, replace
 
-_OUT_OF_STEP = (
+OUT_OF_STEP = (
     "The sites are out of step: their loops must take the same steps with the same optimizer "
     "settings. Use loader = prepare(model, loader) with a batch_size that gives every site a "
     "sample in each batch, and do not clip by norm with private heads."
@@ -24,6 +24,8 @@ _OUT_OF_STEP = (
 
 def joiner_for(session: Session) -> "Joiner":
     """Return what answers the sites of a lane, as the way in which the model is cut allows."""
+    if isinstance(session, PrivateSession):
+        return _Private(session)
     return (_Concatenating if isinstance(session.body.program, RecordedProgram) else _OneByOne)(
         session
     )
@@ -38,15 +40,25 @@ class Joiner(ABC):
         self._sizes: dict[Any, int] = {}  # Of the latest forward call with gradients.
         self._calls: dict[int, dict[Any, int]] = {}
 
+    def learn(self, requests: dict[Any, Message]) -> dict[Any, Message]:
+        """Apply the updates that all sites have sent, once; return the requests without them."""
+        _same([learning(request) for request in requests.values()])
+        staying = (request for request in requests.values() if request["op"] != "flush")
+        if updates := next(staying, next(iter(requests.values()))).get("updates"):
+            for call in (update[1] for update in updates if update[0] == "release"):
+                self._calls.pop(call, None)
+            self._ask({"op": "flush", "updates": updates})
+        return {site: request | {"updates": []} for site, request in requests.items()}
+
+    def answer_alone(self, site: Any, request: Message) -> Message:
+        """Answer a request that `stands_alone`."""
+        return self.answer(self.learn({site: request}))[site]
+
     def answer(self, requests: dict[Any, Message]) -> dict[Any, Message]:
         """Answer one request from every site. A site that sends "flush" is leaving."""
         staying = {site: request for site, request in requests.items() if request["op"] != "flush"}
         first = next(iter((staying or requests).values()))
-        _same([_learning(request) for request in requests.values()])
         _same([(request["op"], request.get("call")) for request in staying.values()] or [None])
-        for update in first.get("updates", ()):
-            if update[0] == "release":
-                self._calls.pop(update[1], None)
         if first["op"] == "forward":
             self._forms |= {site: r["form"] for site, r in staying.items() if "form" in r}
             sizes = {site: request["samples"] for site, request in staying.items()}
@@ -64,8 +76,7 @@ class Joiner(ABC):
         elif first["op"] == "norms":
             replies = dict.fromkeys(staying, self._ask(first))
         else:
-            self._ask(first | {"op": "flush"})
-            replies = dict.fromkeys(staying, self._gather(first["op"], staying))
+            replies = dict.fromkeys(staying, self._gather(first["op"], staying) if staying else {})
         return {site: replies.get(site, {}) for site in requests}
 
     @abstractmethod
@@ -109,13 +120,11 @@ class _OneByOne(Joiner):
     def _forward(
         self, first: Message, requests: dict[Any, Message], by_site: dict[Any, int]
     ) -> dict[Any, Message]:
-        self._ask(first | {"op": "flush"})
         return {s: self._ask_for(s, r | {"form": self._forms[s]}) for s, r in requests.items()}
 
     def _backward(
         self, first: Message, requests: dict[Any, Message], by_site: dict[Any, int]
     ) -> dict[Any, Message]:
-        self._ask(first | {"op": "flush"})
         replies = {}
         for site, request in requests.items():
             share = by_site[site] / sum(by_site.values())
@@ -128,7 +137,7 @@ class _OneByOne(Joiner):
     def _ask_for(self, site: Any, request: Message) -> Message:
         place = self._places.setdefault(site, len(self._places))
         own = {"call": (request["call"], place)} if "call" in request else {}
-        return self._ask(request | own | {"updates": []})
+        return self._ask(request | own)
 
     def _ask(self, request: Message) -> Message:
         updates = []
@@ -140,6 +149,23 @@ class _OneByOne(Joiner):
                 else [update]
             )
         return super()._ask(request | {"updates": updates})
+
+
+class _Private(_OneByOne):
+    """Each site's samples are clipped and noised apart, and then count as one batch."""
+
+    def _backward(
+        self, first: Message, requests: dict[Any, Message], by_site: dict[Any, int]
+    ) -> dict[Any, Message]:
+        return {site: self._ask_for(site, request) for site, request in requests.items()}
+
+    def _gather(self, op: str, requests: dict[Any, Message]) -> Message:
+        if op != "clip":
+            return super()._gather(op, requests)
+        divisor = sum(self._sizes[site] for site in requests)
+        for site, request in requests.items():
+            self._ask_for(site, request | {"divisor": divisor})
+        return {}
 
 
 class _Concatenating(Joiner):
@@ -193,14 +219,15 @@ class _Concatenating(Joiner):
 
 def stands_alone(request: Message) -> bool:
     """Whether a request is a validation batch, of which sites may have different numbers."""
-    return request["op"] == "forward" and "call" not in request and not _learning(request)
+    return request["op"] == "forward" and "call" not in request and not learning(request)
 
 
-def _learning(request: Message) -> list[Any]:
+def learning(request: Message) -> list[Any]:
+    """Return the updates that all sites must agree on."""
     return [u for u in request.get("updates", ()) if u[0] not in ("release", "freeze")]
 
 
-def _same(values: Sequence[Any], problem: str = _OUT_OF_STEP) -> Any:
+def _same(values: Sequence[Any], problem: str = OUT_OF_STEP) -> Any:
     if any(value != values[0] for value in values):
         raise SplitError(problem)
     return values[0]

@@ -1,15 +1,22 @@
 """Lanes and turns: who trains against which body, in what order, from which head."""
 
+import math
+import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from flwr.app import ArrayRecord, Message
+import numpy as np
+import torch
+from flwr.app import Array, ArrayRecord, Message
 
+from flwr_split.errors import DIVERGED, SplitError
 from flwr_split.link import Meter
-from flwr_split.messages import payload_bytes, select
+from flwr_split.messages import SEALED_BODY, SEALED_HEAD, payload_bytes, select
+from flwr_split.privacy import sealed
 from flwr_split.server.roster import Client
+from flwr_split.server.setup import Setup
 
 
 @dataclass(frozen=True)
@@ -43,7 +50,14 @@ class Turn:
     meter: Meter = field(default_factory=Meter)
     has_head: bool = False  # The site holds a private one already.
     scored: int = 0
+    epsilon: float | None = None
+    is_spent: bool = False  # The site's privacy budget allowed no step.
     arrived_at: float | None = None
+    due_at: float | None = None
+    heard_at: float = 0.0
+    ended_at: float | None = None
+    is_served: bool = False  # The client is waiting for the server.
+    hung_up: bool = False
     weight: float | None = None
     failure: str | None = None
     reply: Message | None = None
@@ -58,9 +72,9 @@ class LaneState:
     """A lane during a round. A turn changes its head and body completely or not at all."""
 
     def __init__(
-        self, lane: Lane, index: int, head: ArrayRecord, body: ArrayRecord, returns: list[str]
+        self, lane: Lane, index: int, head: ArrayRecord, body: ArrayRecord, setup: Setup
     ) -> None:
-        self._returned = _layout(select(head, returns))
+        self._setup = setup
         self.index = index
         self.order = lane.order
         self.head, self.body = head, body
@@ -79,16 +93,18 @@ class LaneState:
         """End a turn. It brings no head if it evaluated, or had no samples."""
         if turn.over:
             return
-        if head is not None and _layout(head) != self._returned:
-            self.drop(turn, "The client returned weights with other names or shapes than it got.")
+        try:
+            self._check(weight, head, body)
+        except SplitError as error:
+            self.drop(turn, str(error))
             return
-        turn.weight = weight
+        turn.weight, turn.ended_at = weight, time.monotonic()
         turn.meter.down["weights"] += payload_bytes(self.head_for(turn))
         self.queue.remove(turn)
         if head is not None:
             turn.meter.up["weights"] += payload_bytes(head)
             self._weight += weight
-            head = ArrayRecord({**self.head, **head})
+            head = head if SEALED_HEAD in head else ArrayRecord({**self.head, **head})
             self.body = self.body if body is None else body
             if self._hand_on:
                 self.head = head
@@ -98,7 +114,7 @@ class LaneState:
     def drop(self, turn: Turn, reason: str) -> None:
         """End a turn that failed."""
         if not turn.over:
-            turn.failure = reason
+            turn.failure, turn.ended_at = reason, time.monotonic()
             self.queue.remove(turn)
 
     def results(self) -> list[tuple[ArrayRecord, float]]:
@@ -110,6 +126,38 @@ class LaneState:
             heads = [(self._heads[turn], turn.weight or 0) for turn in turns]
         return [(ArrayRecord({**head, **self.body}), weight) for head, weight in heads]
 
+    def _check(self, weight: object, head: ArrayRecord | None, body: ArrayRecord | None) -> None:
+        if not (isinstance(weight, int | float) and 0 <= weight < math.inf):
+            raise SplitError("The client's sample count is not a count.")
+        if head is None:
+            return
+        returns = self._setup.returns
+        if not self._setup.terms.seals_heads:
+            _check_arrays(head, select(self.head, returns))
+        elif list(head) == [SEALED_HEAD]:
+            like = {key: self._setup.program.blank_state[key] for key in returns}
+            sealed.check(torch.from_numpy(head[SEALED_HEAD].numpy()), like)
+        else:
+            raise SplitError("The client returned weights that are not encrypted.")
+        if body is not None and SEALED_BODY not in body:
+            _check_arrays(body, self.body)
 
-def _layout(arrays: ArrayRecord) -> dict[str, tuple[int, ...]]:
-    return {key: tuple(array.shape) for key, array in arrays.items()}
+
+def _check_arrays(new: ArrayRecord, old: ArrayRecord) -> None:
+    """A mask may hold infinities, but only those that it had."""
+    values = {key: array.numpy() for key, array in new.items()}
+    if {key: _form(v) for key, v in values.items()} != {key: _form(a) for key, a in old.items()}:
+        raise SplitError(
+            "The client returned weights with other names, shapes or dtypes than it got."
+        )
+    for key, now in values.items():
+        if not np.isfinite(now).all() and (np.isfinite(old[key].numpy()) > np.isfinite(now)).any():
+            raise SplitError(DIVERGED)
+
+
+def _form(array: Array | np.ndarray) -> tuple[object, ...]:
+    return (
+        tuple(array.shape),
+        np.dtype(array.dtype).kind in "fc",
+        np.dtype(array.dtype).kind in "biufc",
+    )

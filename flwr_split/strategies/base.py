@@ -1,13 +1,15 @@
 """What all split learning strategies share."""
 
+import hashlib
 import logging
 import random
 import time
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterable
-from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 from flwr.common import log
@@ -15,17 +17,36 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, Result, Strategy
 from torch import nn
 
-from flwr_split.body import OptimizerFactory
-from flwr_split.cut import check_overlap, plan_cut
-from flwr_split.errors import ConfigError, SplitError, make_folder
+from flwr_split.body import OptimizerFactory, name_factory
+from flwr_split.cut.program import layout
+from flwr_split.errors import ConfigError
 from flwr_split.hardware import cores
-from flwr_split.link import Packer
-from flwr_split.link.network import DEFAULT_ADDRESS, check_addresses
+from flwr_split.link.network import DEFAULT_ADDRESS
 from flwr_split.messages import select
+from flwr_split.privacy import DPSGD, LocalDP
+from flwr_split.privacy.terms import Terms
 from flwr_split.randomness import derive_seed
 from flwr_split.selection import Scorer
-from flwr_split.server import Aggregator, Client, Engine, Lane, Outcome, Roster, Setup
-from flwr_split.strategies.arguments import check_arrays, selection_from
+from flwr_split.server import Aggregator, Client, Lane, Outcome, Reach, Setup
+from flwr_split.server.aggregation import combine_sealed
+from flwr_split.strategies.arguments import (
+    check_arrays,
+    check_count,
+    check_lanes,
+    check_setup,
+    cut_for,
+    selection_from,
+)
+from flwr_split.strategies.run import EvaluateFn, Run, opening
+
+_MAY_CHANGE = {
+    "output_dir",
+    "resume",
+    "release_body",
+    "min_turns",
+    "min_nodes",
+    "min_available_nodes",
+}
 
 
 class SplitStrategy(FedAvg):
@@ -62,10 +83,22 @@ class SplitStrategy(FedAvg):
         The share with the very highest scores, which is dropped first as outliers.
     selection_train_on : str
         Whether the auxiliary classifier learns from "all" samples or the "selected" ones.
+    dp : DPSGD or LocalDP, optional
+        Differential privacy. The client's loop then takes its batches from `prepare`.
+    encrypt : str, optional
+        Keeps the "body", the "heads" and tails, or "both" encrypted on the server.
     release_body : bool
-        With private heads: whether sites get the finished body, to save a complete model.
-    sites_dir : path, optional
-        Where simulated sites save their models. By default under "runs".
+        With private heads or encryption: whether sites get the finished body, to save a
+        complete model.
+    output_dir : path, optional
+        Where the checkpoint goes, and what simulated sites keep. By default under "runs".
+    resume : bool
+        Whether to continue the run in `output_dir`.
+    turn_timeout : float, optional
+        The seconds for which a client whose turn is due may be silent. By default 600 on the
+        network link, and no limit without it.
+    min_turns : int
+        A round in which fewer clients train raises, and leaves the checkpoint as it was.
     on_round : callable, optional
         Called after each round with its number and the arrays that the server has.
     seed : int
@@ -74,6 +107,8 @@ class SplitStrategy(FedAvg):
         The host:port on which the network link listens; port 0 takes a free one.
     link_public_address : str, optional
         The host:port that clients dial, if it is not `link_address`.
+    link_certificate, link_key : path, optional
+        PEM files for the link, in place of a certificate that the run makes.
     **sampling
         FedAvg's arguments, such as `fraction_train` and `min_available_nodes`.
 
@@ -82,7 +117,11 @@ class SplitStrategy(FedAvg):
     latest : dict
         The `Outcome` of the latest "train" and "evaluate" rounds: turns, failures and bytes.
     site_models : dict
-        With private heads: the file that each site saved, by client id, once `start` returns.
+        With private heads or encryption: the file that each site saved, by client id.
+    run_dir : Path
+        The absolute path of the run's directory, once it has started.
+    state : dict
+        Numbers, text and arrays that a subclass needs again when a run is resumed.
     """
 
     heads = "sent"
@@ -106,57 +145,52 @@ class SplitStrategy(FedAvg):
         selection_budget: float | None = None,
         selection_trim: float = 0.0,
         selection_train_on: str = "all",
+        dp: DPSGD | LocalDP | None = None,
+        encrypt: str | None = None,
         release_body: bool = True,
-        sites_dir: str | Path | None = None,
+        output_dir: str | Path | None = None,
+        resume: bool = False,
+        turn_timeout: float | None = None,
+        min_turns: int = 1,
         on_round: Callable[[int, ArrayRecord], None] | None = None,
         seed: int = 0,
         link_address: str = DEFAULT_ADDRESS,
         link_public_address: str | None = None,
+        link_certificate: str | Path | None = None,
+        link_key: str | Path | None = None,
         **sampling: Any,
     ) -> None:
         super().__init__(**sampling)
-        Packer(str(codec))  # Refuses a wrong name.
-        if optimizer is not None and not callable(optimizer):
-            raise ConfigError(
-                "optimizer= takes a function of the body's parameters, such as "
-                "functools.partial(torch.optim.SGD, lr=0.1)."
-            )
-        if self.local_loss and (tail or not cut):
-            raise ConfigError(
-                "With a local loss the body computes its own: give a cut and no tail."
-            )
-        check_addresses(link_address, link_public_address)
-        chosen = selection_from(selection, selection_budget, selection_trim, selection_train_on)
-        self.release_body, self.sites_dir, self.on_round = release_body, sites_dir, on_round
+        self.release_body, self.output_dir, self.resume = release_body, output_dir, resume
+        self.min_turns, self.seed = check_count("min_turns", min_turns), seed
+        self.on_start: Callable[[int, int | None], None] | None = None  # See `Run.play`.
+        self.on_round = on_round
         self.site_models: dict[int, str] = {}
-        self.seed = seed
         self.latest: dict[str, Outcome] = {}
-        self._program = plan_cut(model, cut, tail, example)
-        if type(micro_batches) is not int or micro_batches < 1:
-            raise ConfigError(f"micro_batches={micro_batches!r} is not a count: give 1 or more.")
-        if micro_batches > 1:
-            check_overlap(self._program, self.local_loss or self.in_step)
-        if cut:
-            frozen = [key for key, weight in model.named_parameters() if not weight.requires_grad]
-            self._program.freeze(frozen + self._program.head_weights * (self.heads == "frozen"))
-        self._aggregator = Aggregator(aggregator)
-        keys = (self.arrayrecord_key, self.weighted_by_key)
-        self._setup = Setup(
-            self._program,
+        self.state: dict[str, Any] = {}
+        self.round_lanes: list[Lane] = []
+        self.aggregator = Aggregator(aggregator)
+        heads = "frozen" if isinstance(dp, LocalDP) and self.heads == "sent" else self.heads
+        terms = Terms(cut, tail, heads, self.in_step, self.local_loss or None, True, dp, encrypt)
+        program, terms = cut_for(model, terms, example)
+        self.setup = Setup(
+            program,
+            terms,
+            Reach(link_address, link_public_address, link_certificate, link_key),
             optimizer,
             seed,
-            *keys,
-            link_address,
-            link_public_address,
-            self.heads,
-            chosen,
+            self.arrayrecord_key,
+            self.weighted_by_key,
+            selection_from(selection, selection_budget, selection_trim, selection_train_on),
             self.local_loss,
             codec,
-            micro_batches,
+            check_count("micro_batches", micro_batches),
+            turn_timeout,
         )
-        self._minimum = max((v for k, v in sampling.items() if k.startswith("min_")), default=None)
-        self._round = 0
-        self._lanes: list[Lane] = []
+        check_setup(self.setup, model, aggregator)
+        minima = (v for k, v in sampling.items() if k.startswith("min_"))
+        self.min_nodes = max(minima, default=None)
+        self._run: Run | None = None
 
     @abstractmethod
     def lanes(self, server_round: int, clients: list[Client]) -> list[Lane]:
@@ -166,14 +200,36 @@ class SplitStrategy(FedAvg):
         """Return the clients in a random order that depends only on `seed` and `purpose`."""
         return random.Random(derive_seed(self.seed, *purpose)).sample(clients, len(clients))
 
+    def statement(self, labels: bool | None = None) -> list[str]:
+        """Return all that leaves a site. `labels` says whether the clients' loop sends them."""
+        terms = self.setup.terms
+        evaluates = bool(self.fraction_evaluate) and not terms.is_local
+        return replace(terms, labels=terms.labels or labels, evaluates=evaluates).statement()
+
     def summary(self) -> None:
         """Log the set-up."""
-        program = self._program
+        program = self.setup.program
         log(logging.INFO, "\t├──> Cut after %r; tail: %s", program.cut, program.tail or "none")
-        if program.side_inputs:
-            log(logging.INFO, "\t│\t└── Also sent: %s", ", ".join(program.side_inputs))
-        log(logging.INFO, "\t├──> Aggregator: %s", type(self._aggregator.strategy).__name__)
+        log(logging.INFO, "\t├──> Each site sends:")
+        for line in self.statement():
+            log(logging.INFO, "\t│\t- %s", line)
+        log(logging.INFO, "\t├──> Aggregator: %s", type(self.aggregator.strategy).__name__)
         super().summary()
+
+    def settings(self) -> dict[str, Any]:
+        """Return what must not change when a run is resumed."""
+        setup, program = self.setup, self.setup.program
+        model = repr([program.digest, layout(program.blank_state), program.frozen])
+        return {
+            "the strategy": type(self).__name__,
+            **{key: getattr(setup.terms, key) for key in ("cut", "tail", "heads", "dp", "encrypt")},
+            "the model": hashlib.sha256(model.encode()).hexdigest(),
+            **{key: getattr(setup, key) for key in ("selection", "codec", "micro_batches")},
+            "optimizer": setup.optimizer and (name_factory(setup.optimizer) or "a function"),
+            "aggregator": (type(inner := self.aggregator.strategy).__name__, _numbers_in(inner)),
+            **{key: v for key, v in _numbers_in(self).items() if key not in _MAY_CHANGE},
+            "groups": getattr(self, "groups", None),
+        }
 
     def start(
         self,
@@ -183,50 +239,35 @@ class SplitStrategy(FedAvg):
         timeout: float = 3600,
         train_config: ConfigRecord | None = None,
         evaluate_config: ConfigRecord | None = None,
-        evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
+        evaluate_fn: EvaluateFn | None = None,
     ) -> Result:
         """Run the rounds, as `Strategy.start` does.
 
-        All arrays hold the whole model; with private heads, those after the first hold the body.
+        All arrays hold the whole model; with private heads or encryption, those after the first
+        hold what the server has of it.
         """
-        program = self._program
-        check_arrays(initial_arrays, program)
-        private = self.heads == "private"
-        if private and evaluate_fn:
+        terms = self.setup.terms
+        check_arrays(initial_arrays, self.setup.program)
+        if terms.whole_at_sites and evaluate_fn:
             raise ConfigError(
-                "With private heads the server has no whole model for evaluate_fn: evaluate in "
-                "the ClientApp, and use on_round= for anything else."
+                "With private heads or encryption the server has no whole model for evaluate_fn: "
+                "evaluate in the ClientApp, and use on_round= for anything else."
             )
-
-        keys = program.body_keys if private else program.keys
-
-        def after_round(number: int, trained: ArrayRecord) -> MetricRecord | None:
-            arrays = engine.frozen.added_to(trained, keys)
-            if number and self.on_round:
-                self.on_round(number, arrays)
-            return evaluate_fn(number, arrays) if evaluate_fn else None
-
-        with closing(Engine(self._setup, grid, initial_arrays)) as engine:
-            folder = None
-            if private and engine.simulated:
-                folder = str(
-                    make_folder(self.sites_dir or f"runs/{engine.name}-sites", "sites_dir")
-                )
-            result = super().start(
-                cast(Grid, _LaneGrid(self, engine, Roster(grid, timeout))),
-                select(initial_arrays, program.travelling(keys)),
-                num_rounds,
-                timeout,
-                train_config,
-                evaluate_config,
-                after_round if evaluate_fn or self.on_round else None,
+        evaluates = bool(self.fraction_evaluate) and not terms.is_local
+        self.setup = replace(self.setup, terms=replace(terms, evaluates=evaluates))
+        configs = (train_config or ConfigRecord(), evaluate_config or ConfigRecord())
+        with opening(self, grid, initial_arrays, num_rounds, configs[0]) as run:
+            self._run, self.run_dir = run, run.folder
+            log(
+                logging.INFO, "Starting %s, with checkpoints in %s", type(self).__name__, run.folder
             )
-            trained = result.arrays or select(initial_arrays, program.travelling(keys))
-            result.arrays = engine.frozen.added_to(trained, keys)
-            if private:
-                given = program.frozen_among(program.client_keys)
-                body = engine.frozen.added_to(trained, given + keys * self.release_body)
-                self.site_models = engine.deliver(body, folder, timeout)
+            self.summary()
+            try:
+                result = run.play(configs, evaluate_fn, timeout)
+            finally:
+                self._run = None
+            if terms.whole_at_sites:
+                self.site_models = run.engine.deliver(self.release_body, timeout)
                 log(logging.INFO, "The sites saved their models: %s", self.site_models)
         return result
 
@@ -234,22 +275,25 @@ class SplitStrategy(FedAvg):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         """Sample clients and arrange them into lanes."""
-        clients = self._sample(grid, server_round, self.fraction_train, self.min_train_nodes)
-        self._aggregator.begin(server_round, arrays, grid)
-        self._lanes = self.lanes(server_round, clients) if clients else []
+        clients = self._sample(server_round, self.fraction_train, self.min_train_nodes)
+        readable = [key for key in arrays if key not in self.setup.sealed]
+        self.aggregator.begin(server_round, select(arrays, readable), grid)
+        self.round_lanes = self.lanes(server_round, clients) if clients else []
+        check_lanes(self.round_lanes, self.setup.terms)
         if server_round == 1 and clients:
-            cast(_LaneGrid, grid).roster.warn_of_idle_hardware(len(self._lanes))
+            self._running.engine.roster.warn_of_idle_hardware(len(self.round_lanes))
         return self._messages(MessageType.TRAIN, server_round, arrays, config)
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         """Sample clients to evaluate the round's model, each on its own data."""
+        fraction = self.fraction_evaluate * self.setup.terms.evaluates
         # Evaluation samples apart from training; a negative round tells the two draws apart.
-        clients = self._sample(grid, -server_round, self.fraction_evaluate, self.min_evaluate_nodes)
-        hosted = cast(_LaneGrid, grid).engine.hosts([])
-        count = max(len(self._lanes), cores()) if hosted else len(clients)
-        self._lanes = [Lane(clients[start::count]) for start in range(min(count, len(clients)))]
+        clients = self._sample(-server_round, fraction, self.min_evaluate_nodes)
+        hosted = self._running.engine.hosts([])
+        count = max(len(self.round_lanes), cores()) if hosted else len(clients)
+        self.round_lanes = [Lane(clients[i::count]) for i in range(min(count, len(clients)))]
         return self._messages(MessageType.EVALUATE, server_round, arrays, config)
 
     def aggregate_train(
@@ -259,9 +303,10 @@ class SplitStrategy(FedAvg):
         replies = list(replies)
         if not replies:
             return None, None
-        start = time.monotonic()
-        arrays = self._aggregator.combine(server_round, replies)
-        self.latest[MessageType.TRAIN].seconds += time.monotonic() - start
+        start, outcome = time.monotonic(), self.latest[MessageType.TRAIN]
+        arrays = self.aggregator.combine(server_round, replies)
+        arrays.update(combine_sealed(outcome.models))
+        outcome.seconds += time.monotonic() - start
         return arrays, self.client_metrics(MessageType.TRAIN)
 
     def aggregate_evaluate(
@@ -272,15 +317,32 @@ class SplitStrategy(FedAvg):
             return None
         return self.client_metrics(MessageType.EVALUATE)
 
-    def _sample(self, grid: Grid, draw: int, fraction: float, minimum: int) -> list[Client]:
-        if not isinstance(grid, _LaneGrid):
+    def turns_left(self, server_round: int, rounds: int, clients: list[Client]) -> Counter[Client]:
+        """Count each client's turns from this round on, over which DP-SGD spreads its budget."""
+        if not isinstance(self.setup.terms.dp, DPSGD):
+            return Counter()
+        if self.fraction_train >= 1:
+            return Counter(dict.fromkeys(clients, rounds - server_round + 1))
+        share = (self.fraction_train, self.min_train_nodes)
+        draws = range(server_round, rounds + 1)
+        return Counter(c for draw in draws for c in self._draw(clients, draw, *share))
+
+    @property
+    def _running(self) -> Run:
+        if self._run is None:
             raise ConfigError(
                 f"{type(self).__name__} cannot be wrapped in another strategy, which would send "
                 "the body to clients: call its own start()."
             )
-        if fraction == 0:
-            return []
-        clients = grid.roster.clients(self._minimum)
+        return self._run
+
+    def _sample(self, draw: int, fraction: float, minimum: int) -> list[Client]:
+        run = self._running
+        return self._draw(run.clients(), draw, fraction, minimum) if fraction else []
+
+    def _draw(
+        self, clients: list[Client], draw: int, fraction: float, minimum: int
+    ) -> list[Client]:
         count = max(int(len(clients) * fraction), minimum, 1)
         chosen = set(self.shuffled(clients, "sample", draw)[:count])
         return [client for client in clients if client in chosen]
@@ -288,31 +350,11 @@ class SplitStrategy(FedAvg):
     def _messages(
         self, kind: str, server_round: int, arrays: ArrayRecord, config: ConfigRecord
     ) -> list[Message]:
-        self._round = config["server-round"] = server_round
+        config["server-round"] = server_round
         content = RecordDict({self.arrayrecord_key: arrays, self.configrecord_key: config})
-        return [Message(content, c.node_id, kind) for lane in self._lanes for c in lane.clients]
-
-    def _play(self, engine: Engine, messages: list[Message], timeout: float) -> list[Message]:
-        """Run a round, and return the replies that `aggregate_*` expects."""
-        kind = messages[0].metadata.message_type.partition(".")[0]
-        outcome = self.latest[kind] = engine.run(self._round, self._lanes, messages, timeout)
-        failed = [turn for turn in outcome.turns if turn.failure]
-        if kind == MessageType.TRAIN and not outcome.models:
-            reason = failed[0].failure if failed else "No client has any samples."
-            raise SplitError(f"No client could train in round {self._round}. {reason}")
-        for reason in dict.fromkeys(turn.failure for turn in failed):
-            who = ", ".join(str(turn.client.id) for turn in failed if turn.failure == reason)
-            log(
-                logging.WARNING,
-                "Round %d: client %s did not %s. %s",
-                self._round,
-                who,
-                kind,
-                reason,
-            )
-        if kind == MessageType.TRAIN:
-            return [self._aggregator.as_reply(*model) for model in outcome.models]
-        return [turn.reply for turn in outcome.turns if turn.reply and turn.weight]
+        return [
+            Message(content, c.node_id, kind) for lane in self.round_lanes for c in lane.clients
+        ]
 
     def client_metrics(self, kind: str) -> MetricRecord:
         """Return the clients' metrics of the latest "train" or "evaluate" round, and its bytes."""
@@ -322,24 +364,17 @@ class SplitStrategy(FedAvg):
         turns = sorted(outcome.turns, key=lambda turn: turn.client.id)
         contents = [turn.reply.content for turn in turns if turn.reply and turn.weight]
         metrics = combine(contents, self.weighted_by_key) if contents else MetricRecord()
-        if training and self._setup.selection:
+        if training and self.setup.selection:
             metrics["scored"] = sum(turn.scored for turn in turns)
+        if training and self.setup.terms.dp:
+            metrics["epsilon"] = max(self._running.engine.progress.epsilons.values(), default=0.0)
+        if outcome.lost:
+            metrics["lost"] = sorted(outcome.lost)
         metrics["bytes_up"] = outcome.meter.up.total()
         metrics["bytes_down"] = outcome.meter.down.total()
         return metrics
 
 
-class _LaneGrid:
-    """The grid that Flower's round loop sees. It plays out a round's messages as lanes."""
-
-    def __init__(self, strategy: SplitStrategy, engine: Engine, roster: Roster) -> None:
-        self._strategy = strategy
-        self.engine = engine
-        self.roster = roster
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.engine.grid, name)
-
-    def send_and_receive(self, messages: Iterable[Message], *, timeout: float) -> list[Message]:
-        messages = list(messages)
-        return self._strategy._play(self.engine, messages, timeout) if messages else []
+def _numbers_in(strategy: Strategy) -> dict[str, Any]:
+    values = vars(strategy).items()
+    return {k: v for k, v in values if k[0] != "_" and isinstance(v, int | float | str)}

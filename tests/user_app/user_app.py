@@ -36,7 +36,7 @@ def main(grid, context):
     arrays, traffic = ArrayRecord(model.state_dict()), []
     output = Path(context.run_config["output"])
     quick = {"min_available_nodes": len(SIZES), "fraction_evaluate": 0}
-    private = {"sites_dir": output.with_suffix(".sites"), "selection": "entropy"}
+    private = {"output_dir": output.with_suffix(".sites"), "selection": "entropy"}
     for strategy, count in (
         (GSFL(model, "pool", "fc2", groups=[[1, 0]], optimizer=adam, **quick), 1),
         (LocalLoss(model, "pool", optimizer=lambda weights: adam(weights), **quick), 1),
