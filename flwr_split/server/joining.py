@@ -274,7 +274,7 @@ def _join(node: Node, values: list[Any], sizes: list[int]) -> Any:
 
 
 def _join_tensors(tensors: Sequence[Tensor], sizes: list[int], problem: str) -> Tensor:
-    _same([tensor.shape[1:] for tensor in tensors], problem)
+    _same([(tensor.shape[1:], tensor.dtype) for tensor in tensors], problem)
     _same([[tensor.shape[:1] for tensor in tensors], [(size,) for size in sizes]], problem)
     return torch.cat(list(tensors))
 
