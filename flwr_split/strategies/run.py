@@ -106,7 +106,9 @@ class Run:
             return True
         trained = [turn for turn in outcome.turns if turn.weight] if outcome.models else []
         if len(trained) < strategy.min_turns:
-            if progress.round and any(turn.is_spent for turn in outcome.turns):
+            able = sum(not turn.is_spent for turn in outcome.turns if turn.weight != 0)
+            spent = any(turn.is_spent for turn in outcome.turns)
+            if progress.round and spent and able < strategy.min_turns:
                 return False
             raise SplitError(self._too_few(number, len(trained), outcome))
         replies = [strategy.aggregator.as_reply(*model) for model in outcome.models]
@@ -140,7 +142,8 @@ class Run:
             iter(outcome.lost.values()),
             "The others have no samples." if count else "No client has any samples.",
         )
-        if spent := [turn.epsilon or 0 for turn in outcome.turns if turn.is_spent]:
+        spent = [turn.epsilon or 0 for turn in outcome.turns if turn.is_spent]
+        if spent and not outcome.lost:
             reason = (
                 f"Earlier runs on the same data have spent ε = {max(spent):.3g} of the budget, "
                 "which covers them all."
