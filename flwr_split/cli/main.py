@@ -6,12 +6,13 @@ import os
 import sys
 from pathlib import Path
 
-from flwr_split.cli import audit, check, cuts, keygen, predict, run
+from flwr_split.cli import audit, check, compare, cuts, keygen, predict, run
 from flwr_split.errors import SplitError
 
 _COMMANDS = {
     "check": check,
     "run": run,
+    "compare": compare,
     "predict": predict,
     "audit": audit,
     "cuts": cuts,
