@@ -9,6 +9,7 @@ from flwr.app import ArrayRecord, ConfigRecord, RecordDict
 
 from flwr_split.errors import SplitError
 from flwr_split.link import Frame, decode, encode
+from flwr_split.network.scripts import is_a_trace
 from flwr_split.privacy.terms import Terms
 
 NOTE = "flwr-split"
@@ -103,6 +104,7 @@ class Ticket(Note):
     codec: str
     micro_batches: int
     invitation: dict[str, Any] | None
+    timed: bool = False  # Whether the receipt needs a trace, for the simulated clock.
 
     @property
     def place(self) -> Place:
@@ -127,6 +129,11 @@ class Receipt(Note):
     epsilon: float | None = None
     is_spent: bool = False  # Whether the budget allowed no step.
     factors: dict[str, float] = field(default_factory=dict)  # From traffic to expected traffic.
+    trace: dict[str, Any] | None = None  # See `Trace.report`.
+
+    def __post_init__(self) -> None:
+        if self.trace is not None and not is_a_trace(self.trace):
+            raise SplitError("its trace is not a list of counts")
 
 
 @dataclass

@@ -2,10 +2,10 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
@@ -15,6 +15,18 @@ from flwr_split.cut.planning import Survey
 from flwr_split.cut.rehearsal import Operation, Rehearsal, Value
 from flwr_split.cut.routing import Route, Routing
 from flwr_split.errors import CutError
+from flwr_split.nested import find
+
+
+class Work(NamedTuple):
+    """The FLOPs of each part's forward and backward pass, for one sample."""
+
+    head: float = 0
+    head_back: float = 0
+    body: float = 0
+    body_back: float = 0
+    tail: float = 0
+    tail_back: float = 0
 
 
 @dataclass(frozen=True)
@@ -27,6 +39,7 @@ class Cost:
     up: int  # In each step.
     down: int
     weights: int  # In each turn, each way.
+    work: Work
 
 
 class Costs:
@@ -34,6 +47,7 @@ class Costs:
 
     def __init__(self, model: nn.Module, example: Any) -> None:
         keys = first_keys(model)
+        self.samples = next((len(t) for t in find(arguments_of(example), Tensor) if t.dim()), 1)
         self._state = {keys[id(t)]: t for t in model.state_dict(keep_vars=True).values()}
         # MKL-DNN's recurrent layers would count as nothing.
         with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None), _Flops() as flops:
@@ -91,7 +105,22 @@ class Costs:
             up=sent,
             down=received,
             weights=sum(t.nbytes * (1 + (t.dtype == torch.bfloat16)) for t in travelling),
+            work=self._work(body),
         )
+
+    def _work(self, body: Collection[int]) -> Work:
+        flops, start = [0, 0, 0, 0, 0, 0], min(body, default=len(self._pass.operations))
+        for time, operation in enumerate(self._pass.operations):
+            part = 2 if time in body else 0 if time < start else 4
+            flops[part] += operation.flops
+            flops[part + 1] += operation.flops * _gradients_of(operation)
+        return Work(*(count / self.samples for count in flops))
+
+
+def _gradients_of(operation: Operation) -> int:
+    """A product's backward pass repeats its work for each factor that needs a gradient."""
+    needed = [value.held for value in operation.reads if value.has_gradient]
+    return min(2, any(needed) + needed.count(False))
 
 
 def _read_by(operations: list[Operation]) -> set[Value]:

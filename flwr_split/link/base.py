@@ -29,12 +29,23 @@ class Endpoint(Protocol):
         """Note that no more requests will come."""
 
 
+class Observer(Protocol):
+    """Is told when a client sends, and when it waits."""
+
+    def posted(self, number: int, request: Frame, wanted: bool) -> None:
+        """Note a request that has been sent."""
+
+    def received(self, number: int, reply: Frame) -> None:
+        """Note a reply that has been waited for."""
+
+
 class Link(ABC):
     """The client's end. Replies come in the order of their requests."""
 
     def __init__(self) -> None:
         self.packer = Packer()
         self.before_sending: Callable[[Frame], None] = lambda _: None
+        self.observer: Observer | None = None
         self._sent = self._received = 0
         self._wanted: dict[int, Message | None] = {}
 
@@ -54,6 +65,8 @@ class Link(ABC):
         self.before_sending(frame)
         self._send(frame)
         self._sent += 1
+        if self.observer:
+            self.observer.posted(self._sent, frame, wanted)
         if wanted:
             self._wanted[self._sent] = None
         return self._sent
@@ -76,8 +89,10 @@ class Link(ABC):
     def _receive(self) -> Frame: ...
 
     def _next_reply(self) -> None:
-        reply = decode(self._receive())
+        reply = decode(frame := self._receive())
         self._received += 1
+        if self.observer:
+            self.observer.received(self._received, frame)
         if self._received in self._wanted:
             self._wanted[self._received] = reply
         else:

@@ -1,0 +1,1 @@
+"""The simulated clock and the planner. Knows nothing of Flower."""
