@@ -70,6 +70,7 @@ class Attachment:
         self.model = model
         self.terms, self.account = ticket.terms, account
         self.if_invertible: Callable[[], None] | None = None  # Is called before anything is sent.
+        self.on_pass: Callable[[dict[str, Any]], None] = lambda _: None
         self._peeking = False
         self._stop = stop_signal.get()
         self.stream = stream
@@ -236,6 +237,8 @@ class Attachment:
 
     def _through(self, arguments: dict[str, Any], cross: Cross) -> Any:
         self._prepare()
+        if not self._peeking:
+            self.on_pass(arguments)
         self._in_a_pass = True
         try:
             with holding(None):

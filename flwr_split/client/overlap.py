@@ -38,6 +38,7 @@ class Flight:
         self._parts = []
         for start, end in itertools.pairwise(self.size * n // count for n in range(count + 1)):
             own, extra = (self._rows(value, start, end) for value in (arguments, loss))
+            attachment.on_pass(own)
             with holding(None):
                 variant = program.variant_for(modules, own)
                 crossing, kept = variant.run_head(modules, own, attachment.stream)

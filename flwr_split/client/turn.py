@@ -17,6 +17,7 @@ from flwr_split.client.local_dp import LocalDPAttachment, LocalDPInStepAttachmen
 from flwr_split.client.local_loss import LocalLossAttachment
 from flwr_split.client.sealing import SealedBody
 from flwr_split.client.site import Site
+from flwr_split.client.tracing import Trace
 from flwr_split.cut import Program, check_model, follow_plan
 from flwr_split.cut.program import layout
 from flwr_split.errors import SplitError
@@ -45,6 +46,7 @@ class Turn:
         self._stream = stream
         self._training = training
         self._meter = Meter()
+        self._trace = Trace() if ticket.timed else None
         self._fetched: list[str] = []
         self._kept = site.recall()
         self._sealed_body: SealedBody | None = None
@@ -64,6 +66,7 @@ class Turn:
         ticket, terms = self._ticket, self._terms
         program = self._load(model)
         link = self._link_for(program)
+        link.observer = self._trace
         if terms.seals_body:
             kind, seed = (
                 session_for(self._account and terms.dp),
@@ -75,6 +78,8 @@ class Turn:
         self.attachment = self._kind()(
             model, program, link, self._stream, ticket, memory, self._account
         )
+        if self._trace:
+            self.attachment.on_pass = self._trace.note_pass
         hidden = terms.is_local or terms.seals_body or self.site.rules.allow_invertible_head
         if self.site.is_real and program.cut and not hidden:
             self.attachment.if_invertible = self.site.rules.refuse_inversion
@@ -182,6 +187,7 @@ class Turn:
             self._account.epsilon if self._account else None,
             is_spent,
             factors,
+            self._trace.report(factors, private=bool(self._terms.dp)) if self._trace else None,
         )
 
     def _fetch_head(self) -> ArrayRecord:

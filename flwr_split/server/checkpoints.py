@@ -45,6 +45,7 @@ class Progress:
     metrics: dict[str, dict[int, MetricRecord]] = field(default_factory=dict)
     aggregator: dict[str, Any] = field(default_factory=dict)
     strategy: dict[str, Any] = field(default_factory=dict)
+    clock: dict[str, Any] = field(default_factory=dict)
     generators: tuple[Any, ...] = ()
 
     def save(self, folder: Path) -> None:

@@ -5,13 +5,13 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from flwr.app import Array, ArrayRecord, Message
 
-from flwr_split.errors import DIVERGED, SplitError
+from flwr_split.errors import DIVERGED, ConfigError, SplitError
 from flwr_split.link import Meter
 from flwr_split.messages import SEALED_BODY, SEALED_HEAD, payload_bytes, select
 from flwr_split.privacy import sealed
@@ -33,11 +33,20 @@ class Lane:
     order : str
         Clients follow each other after each "turn", or after each "batch", in which case heads
         are not handed on. In "step", their batches are joined and their heads stay equal.
+    bandwidth_share, compute_share : float
+        On the simulated clock, lanes that compete for the access point or the server get it in
+        proportion to these.
     """
 
     clients: Sequence[Client]
     hand_on: bool = True
     order: Literal["turn", "batch", "step"] = "turn"
+    bandwidth_share: float = 1.0
+    compute_share: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not all(0 < share < math.inf for share in (self.bandwidth_share, self.compute_share)):
+            raise ConfigError("A lane with no share would never end: give it shares above 0.")
 
 
 @dataclass(eq=False)
@@ -50,6 +59,7 @@ class Turn:
     meter: Meter = field(default_factory=Meter)
     has_head: bool = False  # The site holds a private one already.
     scored: int = 0
+    trace: dict[str, Any] | None = None
     epsilon: float | None = None
     is_spent: bool = False  # The site's privacy budget allowed no step.
     arrived_at: float | None = None

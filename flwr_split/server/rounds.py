@@ -92,6 +92,7 @@ class Round:
             "local_loss": training and setup.local_loss,
             "codec": setup.codec if training or setup.codec == "none" else "fp16",
             "micro_batches": setup.micro_batches,
+            "timed": training and setup.timed,
         }
 
     def run(self, timeout: float) -> Outcome:
@@ -227,9 +228,11 @@ class Round:
         if receipt:
             turn.scored, turn.is_spent = int(receipt.scored), bool(receipt.is_spent)
             turn.epsilon = None if receipt.epsilon is None else float(receipt.epsilon)
-            turn.meter.down["weights"] += self._engine.frozen.bytes_fetched(
-                turn.client, receipt.fetched, self._engine.simulated
-            )
+            turn.trace, engine = receipt.trace, self._engine
+            if not (engine.simulated and turn.client.id in engine.progress.kept):  # Across resumes.
+                turn.meter.down["weights"] += engine.frozen.bytes_fetched(
+                    turn.client, receipt.fetched, engine.simulated
+                )
             if not self._host:
                 turn.meter.add(Meter(Counter(receipt.up), Counter(receipt.down)))
                 head, body = (content.array_records.get(key) for key in (arrays_key, BODY))

@@ -36,6 +36,7 @@ class Setup:
     codec: str
     micro_batches: int
     turn_timeout: float | None
+    timed: bool = False  # Whether training is put on the simulated clock.
 
     @property
     def returns(self) -> list[str]:
