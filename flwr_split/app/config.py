@@ -95,6 +95,7 @@ class RunConfig(BaseModel):
     bounds: str = ""
     categories: str = ""
     encrypt: Literal["", "body", "heads", "both"] = ""
+    network: str = ""
     bootstrap: NonNegativeInt = 0
     fraction_train: float = Field(default=1.0, gt=0, le=1)
     seed: int = Field(default=0, ge=0, lt=2**63)

@@ -35,6 +35,11 @@ _PLAIN: dict[str, Callable[..., SplitStrategy]] = {
 class _Centralized(SplitStrategy):
     """One client, which takes all the data."""
 
+    def __init__(self, model: nn.Module, **options: Any) -> None:
+        super().__init__(model, None, **options)
+        if self.clock:
+            self.clock.on_server = True
+
     def lanes(self, server_round: int, clients: list[Client]) -> list[Lane]:
         return [Lane(clients[:1])]
 
@@ -57,6 +62,8 @@ def build_strategy(
         "resume": config.resume,
         "dp": config.dp,
         "encrypt": config.encrypt or None,
+        "network": config.network or None,
+        "example": torch.zeros(2, *task.shape),
         "min_evaluate_nodes": 1,
         "evaluate_metrics_aggr_fn": lambda *_: MetricRecord(),  # The app reads each site's own.
     }
@@ -65,12 +72,11 @@ def build_strategy(
     if config.strategy == "centralized":
         if task.own_data:
             raise ConfigError("The sites keep their own data, so choose a strategy that federates.")
-        return _Centralized(model, None, **options)
+        return _Centralized(model, **options)
     if config.strategy == "fedavg":
         return SplitFed(model, None, **options)
     cut = (model, config.cut, config.tail or None)
-    options |= {"example": torch.zeros(2, *task.shape), "codec": config.codec}
-    options["micro_batches"] = config.micro_batches
+    options |= {"codec": config.codec, "micro_batches": config.micro_batches}
     if config.selecting and task.regression:
         raise ConfigError("Selection is for classes, not for quantities: remove selection.")
     options |= config.selecting

@@ -90,6 +90,10 @@ class RunDirectory:
         files.append(self.path / "metrics.jsonl", json.dumps(metrics))
         print(self._progress(metrics), flush=True)
 
+    def add_timeline(self, timeline: dict[str, Any]) -> None:
+        """Save who did what in a round on the simulated clock."""
+        files.write(self.path / "timeline.json", json.dumps(timeline) + "\n")
+
     def close(self) -> None:
         """Give the directory up if it has nothing to resume."""
         if self._has_begun and not (self.path / CHECKPOINT).exists():
@@ -110,6 +114,7 @@ class RunDirectory:
             for key in ("loss", "accuracy", "auc", "mae", "rmsle", "epsilon")
             if key in metrics
         ]
+        simulated = metrics.get("simulated_seconds")
         return "  ".join(
             [
                 f"Round {done:{len(str(rounds))}}/{rounds}",
@@ -117,6 +122,7 @@ class RunDirectory:
                 f"{metrics['samples'] / metrics['train_seconds']:,.0f} samples/s",
                 f"{metrics['bytes_up'] / 1e6:,.1f} MB up",
                 f"{metrics['bytes_down'] / 1e6:,.1f} MB down",
+                *([] if simulated is None else [f"{simulated:,.2f} s simulated"]),
                 f"{minutes}:{seconds:02} left",
             ]
         )

@@ -122,7 +122,7 @@ class _Run:
     def _after_round(self, number: int, arrays: ArrayRecord) -> None:
         state = arrays.to_torch_state_dict()
         training = self.strategy.latest[MessageType.TRAIN]
-        meter = Meter()
+        meter, clock = Meter(), self.strategy.clock
         if self._config.strategy != "centralized":
             for outcome in self.strategy.latest.values():
                 meter.add(outcome.meter)
@@ -151,6 +151,7 @@ class _Run:
                 for client, reason in sorted(outcome.lost.items())
             ],
             "train_seconds": training.seconds,
+            **({"simulated_seconds": clock.seconds} if clock else {}),
             "bytes_up": meter.up.total(),
             "bytes_down": meter.down.total(),
             "traffic": {
@@ -159,6 +160,8 @@ class _Run:
             },
         }
         tables = {who: scoring.as_table(report, self._task) for who, report in reports.items()}
+        if clock:
+            self._directory.add_timeline({"round": number, **clock.timeline.as_dict()})
         self._directory.add_round(metrics, state, tables)
 
     def _evaluate(self, number: int, state: dict[str, torch.Tensor]) -> dict[str, Any]:

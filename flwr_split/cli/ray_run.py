@@ -19,7 +19,7 @@ from flwr_split.errors import missing_extra
 from flwr_split.hardware import cores
 from flwr_split.link.network import is_loopback
 
-_PATHS = ("dataset", "output-dir", "link-certificate", "link-key")
+_PATHS = ("dataset", "output-dir", "network", "link-certificate", "link-key")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _FLOWERS_OWN = re.compile(
     r"\s*$|INFO\s*:|Using SuperLink|.*Successfully (started run|installed)"

@@ -1,6 +1,5 @@
 """What all split learning strategies share."""
 
-import hashlib
 import logging
 import random
 import time
@@ -17,12 +16,12 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, Result, Strategy
 from torch import nn
 
-from flwr_split.body import OptimizerFactory, name_factory
-from flwr_split.cut.program import layout
+from flwr_split.body import OptimizerFactory
 from flwr_split.errors import ConfigError
 from flwr_split.hardware import cores
 from flwr_split.link.network import DEFAULT_ADDRESS
 from flwr_split.messages import select
+from flwr_split.network.profiles import NetworkLike, load_network
 from flwr_split.privacy import DPSGD, LocalDP
 from flwr_split.privacy.terms import Terms
 from flwr_split.randomness import derive_seed
@@ -38,15 +37,8 @@ from flwr_split.strategies.arguments import (
     selection_from,
 )
 from flwr_split.strategies.run import EvaluateFn, Run, opening
-
-_MAY_CHANGE = {
-    "output_dir",
-    "resume",
-    "release_body",
-    "min_turns",
-    "min_nodes",
-    "min_available_nodes",
-}
+from flwr_split.strategies.settings import lasting_settings
+from flwr_split.strategies.timing import Clock
 
 
 class SplitStrategy(FedAvg):
@@ -87,6 +79,9 @@ class SplitStrategy(FedAvg):
         Differential privacy. The client's loop then takes its batches from `prepare`.
     encrypt : str, optional
         Keeps the "body", the "heads" and tails, or "both" encrypted on the server.
+    network : str, path or dict, optional
+        For the simulated clock: "lan", "wifi", "4g", "cell", a TOML file or a dict of its keys.
+        The train metrics gain the cumulative `simulated_seconds`.
     release_body : bool
         With private heads or encryption: whether sites get the finished body, to save a
         complete model.
@@ -118,6 +113,8 @@ class SplitStrategy(FedAvg):
         The `Outcome` of the latest "train" and "evaluate" rounds: turns, failures and bytes.
     site_models : dict
         With private heads or encryption: the file that each site saved, by client id.
+    clock : Clock or None
+        With a `network`: the simulated `seconds` so far, and the latest round's `timeline`.
     run_dir : Path
         The absolute path of the run's directory, once it has started.
     state : dict
@@ -147,6 +144,7 @@ class SplitStrategy(FedAvg):
         selection_train_on: str = "all",
         dp: DPSGD | LocalDP | None = None,
         encrypt: str | None = None,
+        network: NetworkLike | None = None,
         release_body: bool = True,
         output_dir: str | Path | None = None,
         resume: bool = False,
@@ -186,8 +184,12 @@ class SplitStrategy(FedAvg):
             codec,
             check_count("micro_batches", micro_batches),
             turn_timeout,
+            network is not None,
         )
         check_setup(self.setup, model, aggregator)
+        self.clock = None
+        if network is not None:
+            self.clock = Clock(load_network(network), self.setup, model, example)
         minima = (v for k, v in sampling.items() if k.startswith("min_"))
         self.min_nodes = max(minima, default=None)
         self._run: Run | None = None
@@ -218,18 +220,7 @@ class SplitStrategy(FedAvg):
 
     def settings(self) -> dict[str, Any]:
         """Return what must not change when a run is resumed."""
-        setup, program = self.setup, self.setup.program
-        model = repr([program.digest, layout(program.blank_state), program.frozen])
-        return {
-            "the strategy": type(self).__name__,
-            **{key: getattr(setup.terms, key) for key in ("cut", "tail", "heads", "dp", "encrypt")},
-            "the model": hashlib.sha256(model.encode()).hexdigest(),
-            **{key: getattr(setup, key) for key in ("selection", "codec", "micro_batches")},
-            "optimizer": setup.optimizer and (name_factory(setup.optimizer) or "a function"),
-            "aggregator": (type(inner := self.aggregator.strategy).__name__, _numbers_in(inner)),
-            **{key: v for key, v in _numbers_in(self).items() if key not in _MAY_CHANGE},
-            "groups": getattr(self, "groups", None),
-        }
+        return lasting_settings(self)
 
     def start(
         self,
@@ -368,13 +359,10 @@ class SplitStrategy(FedAvg):
             metrics["scored"] = sum(turn.scored for turn in turns)
         if training and self.setup.terms.dp:
             metrics["epsilon"] = max(self._running.engine.progress.epsilons.values(), default=0.0)
+        if training and self.clock:
+            metrics["simulated_seconds"] = self.clock.seconds
         if outcome.lost:
             metrics["lost"] = sorted(outcome.lost)
         metrics["bytes_up"] = outcome.meter.up.total()
         metrics["bytes_down"] = outcome.meter.down.total()
         return metrics
-
-
-def _numbers_in(strategy: Strategy) -> dict[str, Any]:
-    values = vars(strategy).items()
-    return {k: v for k, v in values if k[0] != "_" and isinstance(v, int | float | str)}

@@ -111,6 +111,8 @@ class Run:
             if progress.round and spent and able < strategy.min_turns:
                 return False
             raise SplitError(self._too_few(number, len(trained), outcome))
+        if strategy.clock:
+            strategy.clock.advance(number, strategy.round_lanes, outcome.turns)
         replies = [strategy.aggregator.as_reply(*model) for model in outcome.models]
         arrays, metrics = strategy.aggregate_train(number, replies)
         progress.arrays = progress.arrays if arrays is None else arrays
@@ -180,6 +182,8 @@ def opening(
             strategy.aggregator.restore(progress.aggregator)
             strategy.state = progress.strategy
             HOST.restore(progress.generators)
+        if strategy.clock:
+            strategy.clock.state = progress.clock
         initial = ArrayRecord({**initial, **progress.initial})
         with closing(Engine(strategy.setup, grid, initial, progress, folder, rounds)) as engine:
             yield Run(strategy, engine, folder)
