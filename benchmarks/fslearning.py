@@ -39,7 +39,7 @@ for name in options.models:
         by_site = []
         with tempfile.TemporaryDirectory() as folder, torch.no_grad():
             last = run("fslearning", settings, "--nodes=3", folder=folder)[-1]
-            for path in Path(folder, "sites").iterdir():
+            for path in Path(folder).glob("sites/*.safetensors"):
                 model.load_state_dict(load_file(path))
                 outputs = torch.cat([model(batch) for batch in inputs.split(16)])
                 by_site.append(scores(outputs, labels)["auc"])
