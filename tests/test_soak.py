@@ -26,18 +26,21 @@ def test_a_long_run_with_failures_leaks_nothing_and_learns(tmp_path, monkeypatch
     dice, usage, fates = random.Random(0), [], {}
     send, add_round = RemoteBody.send, RunDirectory.add_round
 
-    def train(name, **settings):
+    def train(name, real, **settings):
         nodes = [
             {"partition-id": i, "num-partitions": NODES, "state-dir": str(tmp_path / f"site{i}")}
             for i in range(NODES)
         ]
         settings |= {"groups": 2, "num-server-rounds": ROUNDS, "schedule": "cosine"}
         settings |= {"output-dir": str(tmp_path / name)}
-        simulate(server_app.app, client_app.app, NODES, settings, node_configs=nodes)
+        simulate(
+            server_app.app, client_app.app, NODES, settings, node_configs=nodes if real else None
+        )
         return read(tmp_path / name)[1]
 
     def unreliable(body, request, *rest, **options):
-        turn = current_turn.get()
+        if not (turn := current_turn.get()):  # The handler has returned.
+            return send(body, request, *rest, **options)
         key = (turn._ticket.round, turn.site.number)
         if key not in fates:
             fate = dice.choices(["raise", "garble", "stall", "cut", ""], [10, 8, 2, 5, 75])[0]
@@ -63,13 +66,13 @@ def test_a_long_run_with_failures_leaks_nothing_and_learns(tmp_path, monkeypatch
                 (process.memory_info().rss >> 20, threading.active_count(), process.num_fds())
             )
 
-    clean = train("clean")
+    clean = train("clean", real=False)
     monkeypatch.setattr(RemoteBody, "send", unreliable)
     monkeypatch.setattr(RunDirectory, "add_round", measuring)
     address = f"127.0.0.1:{free_port()}"
     with Relay(address) as relay:
         reach = {"link-address": address, "link-public-address": relay.address}
-        rows = train("soak", **reach, **{"turn-timeout": TIMEOUT})
+        rows = train("soak", real=True, **reach, **{"turn-timeout": TIMEOUT})
     lost = sum(len(row["lost"]) for row in rows) / (ROUNDS * NODES)
     accuracies = rows[-1]["accuracy"], clean[-1]["accuracy"]
     print(f"Lost {lost:.1%}; accuracy {accuracies}; MB, threads and handles {usage}")
