@@ -3,6 +3,7 @@
 import json
 import math
 from collections import defaultdict
+from pathlib import Path
 
 import pytest
 import torch
@@ -21,6 +22,8 @@ from flwr_split import ConfigError, SplitError, prepare, train_pipelined
 from flwr_split.client.calling import current_turn
 from flwr_split.nn import TCL, TRL
 from flwr_split.privacy import DPSGD, with_group_norm
+from flwr_split.privacy.accounting import Spending
+from flwr_split.privacy.ledger import Ledger
 from flwr_split.strategies import GSFL, FSLearning, LocalLoss, MultiSite, SplitFed, SplitLearning
 
 CLIP = 2.0
@@ -204,6 +207,12 @@ def weighted(**options):
     return lambda model, batch: F.cross_entropy(model(batch[0]), batch[1], BALANCE, **options)
 
 
+def masked(model, batch):
+    outputs, known = model(batch[0]), batch[1] != 0
+    targets = F.one_hot(batch[1], 5).double()
+    return F.mse_loss(outputs[known], targets[known]) if known.any() else 0 * outputs.sum()
+
+
 def squared(model, batch):
     return F.mse_loss(model(batch[0]), F.one_hot(batch[1], 5).double())
 
@@ -216,6 +225,8 @@ def squared(model, batch):
         (lambda m, b: weighted(reduction="none")(m, b).mean(), weighted(reduction="sum")),
         (lambda m, b: weighted(reduction="sum")(m, b) / len(b[1]), weighted(reduction="sum")),
         (lambda m, b: F.cross_entropy(m(b[0]), b[1], label_smoothing=0.1), None),
+        (lambda m, b: weighted(reduction="sum")(m, b) / 7, weighted(reduction="sum")),
+        (masked, None),
         (lambda m, b: entropy(m, b) + 0.3 * squared(m, b), None),
     ],
 )
@@ -352,6 +363,19 @@ def test_a_real_sites_ledger_outlasts_runs_failures_and_renamed_files(tmp_path):
     assert spent(DPSGD(9, noise=2), "c.csv") == pytest.approx(opacus_epsilon((2, 0.2, 5)))
 
 
+def test_naming_a_sites_data_does_not_reset_its_ledger():
+    def spend(*names):
+        ledger = Ledger(Path("ledger"), names, "", 9, 1e-5)
+        ledger.spend("plan", Spending(2, 0.2, 5))
+        return ledger.epsilon()
+
+    for runs, names in enumerate([(), ("a",), ("x", "a"), ("x",), ()], 1):
+        assert spend(*names) == pytest.approx(opacus_epsilon((2, 0.2, 5 * runs)))
+    assert spend("y") == pytest.approx(opacus_epsilon((2, 0.2, 5)))
+    with pytest.raises(ConfigError, match="say which data this is"):
+        Ledger(Path("ledger"), [], "7", 9, 1e-5)
+
+
 def without_prepare(model, data):
     entropy(model, data[0]).backward()
 
@@ -383,6 +407,11 @@ def penalised(model, batch):
         (on_each(lambda m, b: torch.autograd.backward(entropy(m, b))), "one loss.backward"),
         (on_each(lambda m, b: m.conv1(b[0]).sum().backward()), "one loss.backward"),
         (on_each(penalised), "use weight_decay"),
+        (on_each(lambda m, b: m(b[0]).mean(0).sum().backward()), "over the batch last"),
+        (
+            on_each(lambda m, b: F.cross_entropy(m(b[0]), b[1], b[0].std() * BALANCE).backward()),
+            "fixed weights",
+        ),
         (on_each(pairwise), "compares the samples"),
         (on_each(lambda m, b: squared(m, b).sqrt().backward()), "compares the samples"),
     ],

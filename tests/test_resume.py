@@ -177,7 +177,7 @@ def test_steps_that_are_redone_after_a_kill_are_counted_again(tmp_path):
     rows = read(tmp_path / "run")[1]
     # Sites 0 and 1 paid for round 2 twice, which leaves round 3 to site 2.
     assert [row["samples"] for row in rows] == [383, 383, 128]
-    ledger = Ledger(tmp_path / "run/sites/site-1/privacy.sqlite", ["partition:1"], 3, 1e-5)
+    ledger = Ledger(tmp_path / "run/sites/site-1/privacy.sqlite", [], "1", 3, 1e-5)
     with ledger._transaction() as file:
         ((noise, rate, steps, _),) = ledger._history(file)
     assert steps == 12

@@ -63,7 +63,11 @@ def test_randomized_labels_may_leave():
 
 @pytest.mark.parametrize(
     ("rules", "message"),
-    [({"max_epsilon": 1}, "write 'max-epsilon'"), ({"max-epsilon": "low"}, "is not valid")],
+    [
+        ({"max_epsilon": 1}, "write 'max-epsilon'"),
+        ({"max-epsilon": "low"}, "is not valid"),
+        ({"dp-epsilon": 1}, "is no rule"),
+    ],
 )
 def test_a_rule_that_is_miswritten_stops_the_site(rules, message):
     with pytest.raises(SplitError, match=message):
@@ -129,6 +133,19 @@ def test_the_server_hears_only_the_kind_of_an_error(error, caplog):
     assert log()[-1]["error"] == error.__name__
 
 
+def test_the_text_of_an_error_stays_under_other_strategies_too():
+    class Listening(FedAvg):
+        def aggregate_train(self, server_round, replies):
+            heard.extend(reply.error.reason for reply in replies)
+            return None, None
+
+    heard = []
+    run(Listening(**ONE), (20,), 1, loop=leaking(KeyError), sites=[{}])
+    assert log()[0]["error"] == "KeyError"
+    assert "KeyError" in heard[0]
+    assert "Jane" not in heard[0]
+
+
 def test_the_built_in_app_describes_no_data_for_a_run_that_the_site_refuses(capsys):
     def start(**settings):
         site = {"dataset": "digits", "state-dir": "store-0", "max-epsilon": 5}
@@ -137,7 +154,8 @@ def test_the_built_in_app_describes_no_data_for_a_run_that_the_site_refuses(caps
 
     with pytest.raises(SplitError, match=r"by its rule max-epsilon=5"):
         start()
-    assert not Path("store-0/sent.jsonl").exists()
+    assert [entry["records"] for entry in log()] == [{}]
     start(**{"dp-epsilon": 5})
-    assert [entry["event"] for entry in log()[:2]] == ["description", "terms"]
+    assert [entry["event"] for entry in log()[1:3]] == ["reply", "terms"]
+    assert '"samples":1438' in log()[1]["records"]["config"]["task"]
     assert "  - the ε it has spent, at most 5 at δ = 1e-05\n" in capsys.readouterr().out

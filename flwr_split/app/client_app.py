@@ -12,9 +12,8 @@ from flwr_split.app.task import TASK, Task, build_model
 from flwr_split.client import attach, split_mod
 from flwr_split.client.calling import current_attachment, label_saved_model
 from flwr_split.client.mod import discreetly
-from flwr_split.client.site import log_sent
+from flwr_split.client.site import is_real
 from flwr_split.errors import one_line
-from flwr_split.flower import on_a_supernode
 from flwr_split.hardware import keep_freed_memory
 from flwr_split.messages import Failure
 
@@ -24,16 +23,15 @@ app = ClientApp(mods=[split_mod])
 @app.query()
 def describe(msg: Message, context: Context) -> Message:
     """Tell the server the form of this node's data or, if given the agreed form, try that."""
-    at_a_site = on_a_supernode() or "dataset" in context.node_config
     try:
         node = Node(context)
         node.check_rules()
         task = node.describe(_task_in(msg) if msg.content else None)
-        if at_a_site:
-            log_sent(context, event="description", description=task.model_dump())
         content = RecordDict({"config": ConfigRecord({TASK: task.model_dump_json()})})
     except Exception as error:
-        content = Failure(discreetly(error) if at_a_site else one_line(error)).write(RecordDict())
+        content = Failure(discreetly(error) if is_real(context) else one_line(error)).write(
+            RecordDict()
+        )
     return Message(content, reply_to=msg)
 
 

@@ -44,7 +44,7 @@ class Node:
 
     def check_rules(self) -> None:
         """Refuse a run that breaks the site's rules on privacy, before its data is described."""
-        Rules.of(self._context.node_config).check(
+        Rules.of(self._context.node_config, strictly=True).check(
             Terms(None, dp=self.config.dp, encrypt=self.config.encrypt or None)
         )
 

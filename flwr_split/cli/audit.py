@@ -83,7 +83,9 @@ def execute(arguments: argparse.Namespace) -> int:
         remarks.insert(
             0,
             f"With epsilon {subject.epsilon:.3g} and delta {config.dp_delta:g}, no attack on one "
-            f"record can have a TPR above {bound:.3f} at 1% FPR.",
+            f"record can have a TPR above {bound:.3f} at 1% FPR."
+            if bound < 1
+            else f"An epsilon of {subject.epsilon:.3g} puts no bound on the TPR at 1% FPR.",
         )
     print("", *remarks, "An attack that fails proves nothing: a stronger one may not.", sep="\n")
     _write(folder / "audit.json", (json.dumps(report, indent=2) + "\n").encode())

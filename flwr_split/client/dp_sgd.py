@@ -147,7 +147,8 @@ class DPAttachment(Attachment):
         thorough = not self._checked and step.rows > 1
         if thorough:
             self._checked = True
-            self._check_apart(arguments)
+            if not (self._taken and self.terms.in_step):  # Later, it would be out of step.
+                self._check_apart(arguments)
         if "loss" in extra:  # The server's loss is then a sum over the samples.
             extra["count"] = extra["labels"][0].numel() if extra["loss"] == "mse" else 1
         tape = Tape(step.rows, arguments)

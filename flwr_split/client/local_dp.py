@@ -107,7 +107,8 @@ class LocalDPAttachment(Attachment):
             raise SplitError("Local DP needs inputs of one size: pad or resize them alike.")
         if classes < 2 or labels.min() < 0 or labels.max() >= classes:
             raise SplitError(
-                f"A label is not one of the model's {classes} classes: correct either."
+                f"The model gives {classes} score(s) for each record, and local DP needs one for "
+                "each label from 0 up: return two for a binary task."
             )
         account = cast(Account, self.account)
         cost = self._dp.planned(account.epsilon)

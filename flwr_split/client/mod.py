@@ -17,13 +17,13 @@ from flwr_split.client.account import BudgetSpent
 from flwr_split.client.calling import current_turn
 from flwr_split.client.routes import LocalTurn, NetworkTurn
 from flwr_split.client.sealing import opened
-from flwr_split.client.site import Site, lasting_id, load_key
+from flwr_split.client.site import Site, is_real, lasting_id, load_key, log_sent
 from flwr_split.client.turn import Turn
 from flwr_split.errors import SplitError, place_in_users_code
-from flwr_split.flower import flowers_mods_in, on_a_supernode
+from flwr_split.flower import flowers_mods_in
 from flwr_split.hardware import using_threads
 from flwr_split.link import Invitation
-from flwr_split.messages import BODY, NOTE, Delivery, Failure, Hello, Place, Ticket
+from flwr_split.messages import BODY, NOTE, Delivery, Failure, Hello, Place, Ticket, payload_bytes
 from flwr_split.privacy.rules import Rules
 from flwr_split.randomness import HOST, Stream, holding
 
@@ -40,14 +40,12 @@ _QUOTE_NO_DATA = re.compile(
 def split_mod(msg: Message, context: Context, call_next: Handler) -> Message:
     """Let a ClientApp take part in split learning. It goes first among the app's mods.
 
-    Messages from other strategies pass through unchanged, unless the site has rules.
+    Other messages pass through, but a real site logs its replies and keeps its errors' text, and
+    one with rules trains and evaluates only for flwr-split's strategies.
     """
     hello, ticket, delivery = (kind.read(msg.content) for kind in (Hello, Ticket, Delivery))
     if not (hello or ticket or delivery):
-        is_query = msg.metadata.message_type.startswith(MessageType.QUERY)
-        if not is_query and Rules.of(context.node_config).restrict:
-            raise SplitError("This site has rules, which only a flwr-split strategy can keep.")
-        return call_next(msg, context)
+        return _pass_on(msg, context, call_next) if is_real(context) else call_next(msg, context)
     del msg.content[NOTE]  # It holds the token, which the user's code might log.
     note: Any = ticket or delivery
     simulated = cast(Hello, hello).simulated if not note else Place(*note.at).store is not None
@@ -59,7 +57,7 @@ def split_mod(msg: Message, context: Context, call_next: Handler) -> Message:
             return _save_model(delivery, msg, context)
         return Message(_introduce(context, simulated).write(RecordDict()), reply_to=msg)
     except Exception as error:
-        if not simulated or on_a_supernode():
+        if not simulated or is_real(context):
             reason = discreetly(error)
         elif isinstance(error, SplitError):
             reason = f"{error}{_place_of(error)}"
@@ -84,6 +82,31 @@ def discreetly(error: Exception) -> str:
         f"The site failed with {type(error).__name__}. Its text may quote a patient's values, so "
         "it is only in that SuperNode's log."
     )
+
+
+def _pass_on(msg: Message, context: Context, call_next: Handler) -> Message:
+    kind = msg.metadata.message_type
+    if not kind.startswith(MessageType.QUERY) and Rules.of(context.node_config).restrict:
+        raise SplitError("This site has rules, which only a flwr-split strategy can keep.")
+    try:
+        reply = _checked(call_next(msg, context))
+    except Exception as error:
+        log_sent(context, event="reply", to=kind, error=type(error).__name__)
+        raise SplitError(discreetly(error)) from None
+    size = sum(map(payload_bytes, reply.content.array_records.values()))
+    log_sent(context, event="reply", to=kind, records=_records_in(reply), bytes={"weights": size})
+    return reply
+
+
+def _checked(reply: Message) -> Message:
+    if reply.has_error():
+        raise RuntimeError(reply.error.reason)
+    return reply
+
+
+def _records_in(reply: Message) -> dict[str, Any]:
+    records: dict[str, Any] = {**reply.content.metric_records, **reply.content.config_records}
+    return {name: dict(record) for name, record in records.items() if name != NOTE}
 
 
 def _place_of(error: Exception) -> str:
@@ -150,11 +173,7 @@ def _take_turn(ticket: Ticket, msg: Message, context: Context, call_next: Handle
         msg.content[ticket.arrays_key] = turn.head
         try:
             reply = _run_handler(turn, msg, context, call_next)
-            records: dict[str, Any] = {
-                **reply.content.metric_records,
-                **reply.content.config_records,
-            }
-            entry["records"] = {k: dict(v) for k, v in records.items() if k != NOTE}
+            entry["records"] = _records_in(reply)
         except BaseException as error:
             entry["error"] = type(error).__name__
             raise
@@ -192,7 +211,5 @@ def _run_handler(turn: Turn, msg: Message, context: Context, call_next: Handler)
         raise
     finally:
         current_turn.reset(token)
-    if reply.has_error():
-        raise RuntimeError(reply.error.reason)
-    turn.finish(reply.content)
+    turn.finish(_checked(reply).content)
     return reply

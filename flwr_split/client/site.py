@@ -34,6 +34,11 @@ def state_dir(context: Context) -> Path:
     return Path(str(context.node_config.get("state-dir", DEFAULT_STATE_DIR)))
 
 
+def is_real(context: Context) -> bool:
+    """Whether a node is a site, and not one of a simulation's, whatever the server says."""
+    return on_a_supernode() or bool(context.node_config.keys() - {"partition-id", "num-partitions"})
+
+
 def lasting_id(context: Context) -> int:
     """Return a number that a real site keeps when it restarts, unlike its node id."""
     others = {*_NOT_OF_THE_DATA, *Rules().model_dump(by_alias=True)}
@@ -58,12 +63,12 @@ class Site:
     """A node's part in one run. A simulated site's store is in the run's directory."""
 
     def __init__(self, context: Context, place: Place) -> None:
-        if (place.store and on_a_supernode()) or not re.fullmatch(r"[\w-]+", place.run):
+        if (place.store and is_real(context)) or not re.fullmatch(r"[\w-]+", place.run):
             raise SplitError("The server takes this SuperNode for a simulated one.")
         self.is_real = place.store is None
         self.number = int(place.client)
         self.settings = context.node_config
-        self.rules = Rules.of(self.settings)
+        self.rules = Rules.of(self.settings, strictly=True)
         self.metadata: dict[str, str] = {}  # For the model that the site may save.
         self._context, self._place = context, place
         self._root = Path(place.store or state_dir(context)).expanduser().absolute()
@@ -110,7 +115,8 @@ class Site:
     def ledger(self, budget: Budget) -> Ledger:
         """Return the account of the site's data."""
         path = self.in_store(".") / "privacy.sqlite"
-        return Ledger(path, _names_of_data(self.settings), budget.epsilon, budget.delta)
+        unnamed = str(self.settings.get("partition-id", ""))
+        return Ledger(path, _names_of_data(self.settings), unnamed, budget.epsilon, budget.delta)
 
     def key(self) -> SiteKey:
         """Return the sites' key. Simulated sites make their own."""
@@ -174,10 +180,9 @@ def _open_store(folder: Path) -> str:
 
 def _names_of_data(settings: Mapping[str, Any]) -> list[str]:
     """Name a site's data by its place and by its content, so that either may change."""
-    if "ledger" in settings:
-        return [f"name:{settings['ledger']}"]
+    names = [f"name:{settings['ledger']}"] if "ledger" in settings else []
     if "dataset" not in settings:
-        return [f"partition:{settings.get('partition-id', '')}"]
+        return names
     path = Path(str(settings["dataset"])).expanduser().resolve()
     if path.is_file():
         with path.open("rb") as file:
@@ -186,5 +191,5 @@ def _names_of_data(settings: Mapping[str, Any]) -> list[str]:
         sizes = sorted((f.name, f.stat().st_size) for f in path.rglob("*") if f.is_file())
         content = hashlib.sha256(repr(sizes).encode())
     else:
-        return [f"name:{settings['dataset']}"]
-    return [f"path:{path}", f"content:{content.hexdigest()}"]
+        return [*names, f"name:{settings['dataset']}"]
+    return [*names, f"path:{path}", f"content:{content.hexdigest()}"]

@@ -11,6 +11,7 @@ from flwr_split.privacy.accounting import History, Spending, epsilon_of, noise_f
 
 FORMAT = 1
 _AS_GOOD_AS_SPENT = 0.98  # What is left would buy nothing but noise.
+_UNNAMED = "partition:"
 _TABLES = (
     "CREATE TABLE IF NOT EXISTS names (name TEXT PRIMARY KEY, data TEXT NOT NULL)",
     "CREATE TABLE IF NOT EXISTS spending (data TEXT, plan TEXT, noise REAL, rate REAL,"
@@ -22,13 +23,29 @@ _TABLES = (
 class Ledger:
     """One data set's account in an SQLite file. Any of its `names` finds the account again.
 
+    Data that has no names is `unnamed`, and its account goes to the first names that are new.
     A `plan` names a run with its settings. Spending is on disk before a method returns.
     """
 
-    def __init__(self, path: Path, names: Sequence[str], budget: float, delta: float) -> None:
+    def __init__(
+        self, path: Path, names: Sequence[str], unnamed: str, budget: float, delta: float
+    ) -> None:
         self._path, self._budget, self._delta = path, budget, delta
         with self._transaction() as file:
             known = dict(file.execute("SELECT name, data FROM names"))
+            unnamed = f"{_UNNAMED}{unnamed}"
+            if (
+                not names
+                and unnamed not in known
+                and not all(n.startswith(_UNNAMED) for n in known)
+            ):
+                raise ConfigError(
+                    "This site's ledger has accounts by name: say which data this is, with "
+                    "dataset or ledger in the node config."
+                )
+            is_unclaimed = [name for name in known if known[name] == unnamed] == [unnamed]
+            if not names or (is_unclaimed and known.keys().isdisjoint(names)):
+                names = [*names, unnamed]
             accounts = [known[name] for name in names if name in known]
             self._data = accounts[0] if accounts else names[0]
             for other in set(accounts) - {self._data}:  # They have turned out to be one.

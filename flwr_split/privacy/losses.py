@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
+from flwr_split.cut.graph import function_name
 from flwr_split.errors import SplitError
 from flwr_split.nested import find
 
@@ -44,6 +45,13 @@ class Watched(Tensor):
             if func is Tensor.__format__:
                 return format(args[0].detach(), *args[1:])
             result = func(*args, **kwargs)
+            if (
+                function_name(func) == "mean"
+                and result.numel() > 1
+                and result.requires_grad
+                and _over_rows(*args[1:], **kwargs)
+            ):
+                raise SplitError(f"{_TERM_BY_TERM}: take the mean over the batch last.")
             strangers = (t for t in find((args, kwargs), Tensor) if not isinstance(t, cls))
             if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in strangers):
                 raise SplitError(
@@ -67,18 +75,26 @@ class LossShape:
             return 1.0
         edges = [GradientEdge(node, 0) for node in reductions]
         pulls = [pull.item() for pull in torch.autograd.grad(loss, edges, retain_graph=True)]
-        divisors = [_divisor(node, samples) for node in reductions]
-        by_hand = math.isclose(abs(pulls[0]) * samples, 1, rel_tol=1e-5)
-        scale = samples if divisors[0] == 1 and by_hand else divisors[0]
-        if samples > 1 and all(divisors):
-            weights = [scale * p / divisor for p, divisor in zip(pulls, divisors, strict=True)]
+        counts, divisors = zip(*map(_divisors, reductions), strict=True)
+        if not (all(divisors) and pulls[0]):
+            return 1.0
+        whole = round(1 / abs(pulls[0]))  # A sum over this is a mean that was written by hand.
+        by_hand = counts[0] == 1 and math.isclose(abs(pulls[0]) * whole, 1, rel_tol=1e-5)
+        scales = [counts[0]]
+        if by_hand:
+            scales.insert(0 if whole > 2 or whole == samples else 1, whole)
+        if samples == 1:
+            return scales[0]
+        classes = [weight for node in reductions for weight in _class_weights(node)]
+        for scale in scales:
+            weights = [scale * p / d for p, d in zip(pulls, divisors, strict=True)] + classes
             if self._weights is None:
                 self._weights = weights
                 _check_separate(loss, outputs, samples)
             pairs = zip(weights, self._weights, strict=False)
-            if not all(math.isclose(*pair, rel_tol=1e-4) for pair in pairs):
-                raise SplitError(f"{_TERM_BY_TERM}, times a constant: this one's factor changes.")
-        return scale
+            if all(math.isclose(*pair, rel_tol=1e-4) for pair in pairs):
+                return scale
+        raise SplitError(f"{_TERM_BY_TERM}, with fixed weights: this one's change with the batch.")
 
 
 def refuse_backward(*_: object) -> None:
@@ -87,6 +103,11 @@ def refuse_backward(*_: object) -> None:
         "Under DP-SGD gradients come from one loss.backward() for each batch, without arguments, "
         "on a loss that torch's own functions computed from the model's outputs."
     )
+
+
+def _over_rows(dim: Any = None, *_: object, **options: Any) -> bool:
+    dim = options.get("axis", dim)
+    return 0 in (dim if isinstance(dim, tuple | list) else [dim])
 
 
 def _reductions(node: Any) -> Iterator[Any]:
@@ -99,15 +120,22 @@ def _reductions(node: Any) -> Iterator[Any]:
             yield from _reductions(source)
 
 
-def _divisor(node: Any, samples: int) -> float:
-    """Return the part of what a reduction divides by that depends on the batch."""
+def _divisors(node: Any) -> tuple[float, float]:
+    """Return the rows that a reduction averages over, and all that it divides by."""
     if not (node.name().startswith("Mean") or getattr(node, "_saved_reduction", 0) == _MEAN):
-        return 1
+        return 1, 1
     if node.name().startswith("NllLoss"):  # Class weights and ignored labels count in it.
-        return node._saved_total_weight.item() / node._saved_target.shape[1:].numel()
+        total = node._saved_total_weight.item()
+        return total / node._saved_target.shape[1:].numel(), total
     source, number = node.next_functions[0]
     shape = source._input_metadata[number].shape
-    return samples if shape[0] == samples else math.prod(shape)
+    return shape[0], math.prod(shape)
+
+
+def _class_weights(node: Any) -> list[float]:
+    name = "_saved_weight" if node.name().startswith("NllLoss") else "_saved_pos_weight"
+    weights = getattr(node, name, None)
+    return [] if weights is None else weights.flatten().tolist()
 
 
 def _check_separate(loss: Tensor, outputs: list[Tensor], samples: int) -> None:

@@ -1,6 +1,7 @@
 """The limits that a site sets in its node config, since the run config comes from the server."""
 
 import difflib
+import re
 from collections.abc import Mapping
 from typing import Any, Literal, NoReturn, Self
 
@@ -9,6 +10,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from flwr_split.cut import Program
 from flwr_split.errors import ConfigError
 from flwr_split.privacy.terms import Terms
+
+_LIKE_A_RULE = re.compile(r"(dp|require)-.*|(.*-)?epsilon(-.*)?|encrypt(ion)?")
 
 
 class Rules(BaseModel):
@@ -25,12 +28,19 @@ class Rules(BaseModel):
     allow_invertible_head: bool = False
 
     @classmethod
-    def of(cls, node_config: Mapping[str, Any]) -> Self:
-        """Read the rules among a node's settings. A rule that is misspelled is refused."""
+    def of(cls, node_config: Mapping[str, Any], strictly: bool = False) -> Self:
+        """Read the rules among a node's settings. A misspelled rule is refused.
+
+        Read `strictly`, so is a key that only sounds like a rule.
+        """
         names = list(cls().model_dump(by_alias=True))
         for key in node_config.keys() - set(names):
             if close := difflib.get_close_matches(key.lower().replace("_", "-"), names, 1, 0.85):
                 raise ConfigError(f"The node config has {key!r}: write {close[0]!r} for that rule.")
+            if strictly and _LIKE_A_RULE.fullmatch(key.lower().replace("_", "-")):
+                raise ConfigError(
+                    f"The node config has {key!r}, which is no rule: use {', '.join(names)}."
+                )
         try:
             return cls.model_validate(dict(node_config))
         except ValidationError as failure:

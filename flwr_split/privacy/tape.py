@@ -74,7 +74,10 @@ class Tape(TorchFunctionMode):
         if not all(map(self.holds, tracked)):
             _refuse("a weight is passed on by itself", "apply it to the samples in the same part")
         uses, self._checked = self._uses[self._checked :], len(self._uses)
-        firsts = [t[0] for t in tracked if t.shape[:1] == (self.samples,)]
+        # A size that occurs twice may be chance, as in a recurrent layer's state.
+        firsts = [
+            t[0] for t in tracked if self.samples in t.shape[:1] and self.samples not in t.shape[1:]
+        ]
         if thoroughly and uses and firsts:
             pulls = [torch.linspace(1, 2, t.numel()).to(t).view(t.shape) for t in firsts]
             edges = [use.edge for use in uses]

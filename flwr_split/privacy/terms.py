@@ -65,19 +65,21 @@ class Terms:
         else:
             lines.append("its metrics on training data")
         if self.evaluates:
-            sent = "its scores and activations" if self.cut else "its scores"
-            lines.append(f"{sent} on held-out data" + ", outside ε" * bool(self.dp))
+            lines.append("its scores on held-out data" + ", outside ε" * bool(self.dp))
         return [*lines, "the kind of any error, without its text"]
 
     def _each_step(self) -> list[str]:
         if not self.cut:
             return []
-        after = f"each record's activations after {self.cut!r}"
+        after = f"activations after {self.cut!r} of any training or held-out record that it runs"
         if self.seals_body:
             return [f"{after}, their gradients and the body's updates, all encrypted"]
         if self.is_local:
-            return [f"{after}, clipped and noised once", "each record's label, randomized once"]
-        lines = [f"{after}, from which inputs can often be rebuilt"]
+            return [
+                f"each record's activations after {self.cut!r}, clipped and noised once",
+                "each record's label, randomized once",
+            ]
+        lines = [f"{after}; they often reveal the input"]
         if self.side_inputs:
             lines.append(f"these inputs as they are: {', '.join(self.side_inputs)}")
         if self.labels:
