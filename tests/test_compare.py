@@ -150,7 +150,12 @@ def test_the_command_reports_a_failure_and_goes_on(tmp_path, capsys):
     (tmp_path / "c.toml").write_text(
         f"seeds = [0]\ntarget = 0.01\n[variants.steep]\nlearning-rate = 1e30\n[variants.'{name}']\n"
     )
-    flags = ["-o", str(tmp_path / "in/out"), "-c", "num-server-rounds=1 local-steps=3 nodes=2"]
+    flags = [
+        "-o",
+        str(tmp_path / "in/out"),
+        "-c",
+        "num-server-rounds=1 local-steps=3 nodes=2 network=wifi",
+    ]
     assert main(["compare", str(tmp_path / "c.toml"), "--strategies", "fedavg", *flags]) == 1
     printed = capsys.readouterr()
     assert "Failed: steep, seed 0" in printed.err
@@ -161,7 +166,9 @@ def test_the_command_reports_a_failure_and_goes_on(tmp_path, capsys):
     with (tmp_path / "in/out/summary.csv").open() as file:
         rows = [(r["variant"], r["failed"], r["reached"]) for r in csv.DictReader(file)]
     assert rows == [("steep", "1", "0"), (f"'{name}", "0", "1"), ("fedavg", "0", "1")]
-    assert (tmp_path / "in/out/figures/accuracy-by-bytes.pdf").read_bytes().startswith(b"%PDF")
+    for name in ("accuracy-by-time", "timeline-fedavg", "traffic"):
+        assert (tmp_path / f"in/out/figures/{name}.pdf").read_bytes().startswith(b"%PDF")
+    assert "Runs that failed" in (tmp_path / "in/out/report.html").read_text()
 
 
 def test_jobs_give_the_same_results_and_outlive_a_process_that_dies(tmp_path):

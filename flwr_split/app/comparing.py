@@ -73,6 +73,7 @@ def compare(
         raise ConfigError("Ray gives one run all the cores: remove --jobs or --ray.")
     if report:
         require("matplotlib", "plots")
+        require("jinja2", "plots")
     folder = Path(output).expanduser().absolute()
     if (folder / "config.toml").exists() and (folder / "run.json").exists():
         raise ConfigError(f"{folder} holds a single run: give another --output.")

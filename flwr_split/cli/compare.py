@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from flwr_split.cli.report import add_goal
 from flwr_split.cli.run import _read, add_settings, overrides
 from flwr_split.errors import ConfigError, SplitError
 
@@ -36,8 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seeds", nargs="+", type=int, metavar="SEED", help="(default: 0 1 2)")
     add_settings(parser, "dataset=my.npz num-server-rounds=20")
     add("--nodes", type=int, help="the number of clients (default: 4)")
-    add("--metric", help="accuracy, auc, f1, rmsle, loss, ... (default: fits the data)")
-    add("--target", type=float, metavar="SCORE", help="show what it takes to reach this score")
+    add_goal(parser)
     add("-o", "--output", type=Path, help="the folder (default: runs/ and the file's name)")
     add("--jobs", type=int, default=1, help="runs at once, each in a process (default: 1)")
     add("--ray", action="store_true", help="go through Flower's Simulation Runtime")
@@ -53,6 +53,7 @@ def execute(arguments: argparse.Namespace) -> int:
     from flwr_split.app.comparing import compare
     from flwr_split.app.jobs import LOG, in_process
     from flwr_split.report.summary import as_text
+    from flwr_split.report.writing import PAGE
 
     results = compare(
         description,
@@ -62,7 +63,8 @@ def execute(arguments: argparse.Namespace) -> int:
         report=not arguments.no_report,
         launch=_on_ray if arguments.ray else in_process,
     )
-    print(f"\n{as_text(results)}\n\nThe results are in {results.path}", flush=True)
+    written = results.path / ("summary.csv" if arguments.no_report else PAGE)
+    print(f"\n{as_text(results)}\n\nThe results are in {written}", flush=True)
     for variant in results.variants:
         for run in (run for run in variant.runs if run.error):
             where = f"{variant.name}, seed {run.seed}"

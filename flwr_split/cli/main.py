@@ -6,13 +6,14 @@ import os
 import sys
 from pathlib import Path
 
-from flwr_split.cli import audit, check, compare, cuts, keygen, predict, run
+from flwr_split.cli import audit, check, compare, cuts, keygen, predict, report, run
 from flwr_split.errors import SplitError
 
 _COMMANDS = {
     "check": check,
     "run": run,
     "compare": compare,
+    "report": report,
     "predict": predict,
     "audit": audit,
     "cuts": cuts,

@@ -88,11 +88,12 @@ def name_rows(axes: "Axes", names: Sequence[str]) -> None:
 
 def rows_height(names: Sequence[str]) -> float:
     """Return the inches that a horizontal chart needs for rows with these names."""
-    return len(names) * (0.1 + 0.15 * max(label(name).count("\n") + 1 for name in names))
+    return len(names) * (0.22 + 0.12 * max(label(name).count("\n") for name in names))
 
 
-def render(figure: "Figure", kind: str) -> bytes:
-    """Return a figure as "png" or "pdf"."""
-    metadata = {"CreationDate": None} if kind == "pdf" else {"Software": None}
-    figure.savefig(content := io.BytesIO(), format=kind, dpi=170, metadata=metadata)
-    return content.getvalue()
+def render(figure: "Figure") -> dict[str, bytes]:
+    """Return a figure as "png" and as "pdf"."""
+    figure.savefig(png := io.BytesIO(), format="png", dpi=170)
+    figure.set_layout_engine(None)  # The layout is slow, and is done.
+    figure.savefig(pdf := io.BytesIO(), format="pdf", metadata={"CreationDate": None})
+    return {"png": png.getvalue(), "pdf": pdf.getvalue()}

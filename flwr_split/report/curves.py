@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from flwr_split.errors import require
 from flwr_split.report.canvas import COLOURS, add_legend, new_figure
 from flwr_split.report.quantities import METRICS, OF_CLASSES, unit_of
 from flwr_split.report.results import Results
@@ -16,18 +17,26 @@ if TYPE_CHECKING:
 _MARKERS = "osD^vPX<>"
 _DASHES = ("-", "--", ":", "-.")
 _MOST_MARKERS = 12
-_WIDE = 30  # Curves whose ends differ by this factor get a logarithmic axis.
+_WIDE = 15  # Curves whose ends differ by this factor get a logarithmic axis.
 _AXES = {"round": "Round", "bytes": "Traffic so far", "simulated_seconds": "Simulated time"}
 _OTHERS = {"train_loss": "Training loss", "epsilon": "Privacy spent (ε)"}
 
 
 def draw_curves(results: Results, key: str, cost: str) -> "Figure | None":
-    """Plot a metric against "round", "bytes" or "simulated_seconds", if any variant has both."""
+    """Plot a metric against "round", "bytes" or "simulated_seconds", if any variant has both.
+
+    Centralized training uses no network, so against bytes and time it is a level line.
+    """
     lines: list[tuple[Any, ...]] = []
-    for variant, style in zip(results.variants, _styles(results), strict=True):
+    levels = []
+    for variant, style in zip(results.variants, styles(results), strict=True):
         points = zip(variant.curve(cost), variant.curve(key), strict=False)
         values = np.array([(x.mean, y.mean, y.sd or 0) for x, y in points])
-        if len(values) and values[-1, 0] > 0:  # Centralized training sends nothing.
+        if not len(values):
+            continue
+        if cost != "round" and variant.curve("bytes")[-1].mean == 0:
+            levels.append((variant.name, style, values[-1, 1]))
+        else:
             lines.append((variant.name, style, *values.T))
     if not lines:
         return None
@@ -46,14 +55,20 @@ def draw_curves(results: Results, key: str, cost: str) -> "Figure | None":
             axes.vlines(x, low, high, colour, alpha=0.5)
         else:
             axes.fill_between(x, low, high, color=colour, alpha=0.14, linewidth=0)
+    for name, style, score in levels:
+        handles.append(axes.axhline(score, color=style["color"], ls=style["linestyle"], lw=1))
+        names.append(f"{name}, at its end")
     if key == results.metric and results.target is not None:
         handles.append(axes.axhline(results.target, color="#888888", linewidth=1, dashes=(1, 2)))
         names.append(f"Target: {results.target:g}")
     _label_costs(axes, cost, unit, max(ends), logarithmic)
     axes.set_ylabel(_OTHERS.get(key) or f"{METRICS[key]}, held out")
     means = np.concatenate([line[3] for line in lines])
-    if key not in OF_CLASSES and 0 < _WIDE * means.min() < means.max():
+    if key == "epsilon":
+        axes.set_ylim(0, 1.06 * axes.dataLim.y1)
+    elif key not in OF_CLASSES and 0 < _WIDE * means.min() < means.max():
         axes.set_yscale("log")
+        axes.set_ylabel(f"{axes.get_ylabel()} (logarithmic)")
         axes.set_ylim(means.min() / 1.5, means.max() * 1.5)
         _label_logarithms(axes.yaxis)
     axes.grid()
@@ -76,11 +91,14 @@ def _label_costs(axes: "Axes", cost: str, unit: str, end: float, logarithmic: bo
 
 
 def _label_logarithms(axis: Any) -> None:
+    low, high = axis.get_view_interval()
+    steps = (1, 2, 5) if high < 300 * low else (1,)
+    axis.set_major_locator(require("matplotlib.ticker", "plots").LogLocator(subs=steps))
     axis.set_major_formatter("{x:,.12g}")
     axis.set_minor_formatter("")
 
 
-def _styles(results: Results) -> list[dict[str, Any]]:
+def styles(results: Results) -> list[dict[str, Any]]:
     """Give a family one colour and its swept values a dash each, where there are enough."""
     families = [list(g) for _, g in itertools.groupby(results.variants, lambda v: v.family)]
     if 1 < len(families) <= len(COLOURS) and max(map(len, families)) <= len(_DASHES):

@@ -70,7 +70,7 @@ def shown(quantity: str, value: Spread | float | None) -> str:
         return "-"
     mean, sd = value if isinstance(value, Spread) else (value, None)
     factor, unit = unit_of(quantity, mean)
-    figures = 4 if quantity in METRICS else 3
+    figures = 4 if quantity in OF_QUANTITIES else 3
     places = max(0, figures - 1 - math.floor(math.log10(abs(mean / factor) or 1)))
     if quantity in OF_CLASSES:
         places = 3

@@ -157,6 +157,9 @@ def _variant(
     path: Path, seeds: list[int], name: str, family: str, settings: dict[str, Any]
 ) -> Variant:
     runs = [_run(run_folder(path, name, seed), seed, settings) for seed in seeds]
+    for run in (run for run in runs if run.rounds):  # A run fills in its model and its cut.
+        used = _parsed(run.path / "config.toml", tomllib.loads)
+        settings |= {key: used.get(key, "") for key, value in settings.items() if value == ""}
     return Variant(name, family, settings, runs)
 
 

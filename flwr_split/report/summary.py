@@ -15,9 +15,10 @@ def goal(results: Results) -> str:
     return f"{METRICS[results.metric]} {sign} {results.target:g}"
 
 
-def final_table(results: Results) -> list[list[str]]:
-    """Return headings, and each variant's state after its last round."""
-    names = {results.metric: METRICS[results.metric], "loss": "Loss", "epsilon": "ε", **COSTS}
+def final_table(results: Results, others: Iterable[str] = ()) -> list[list[str]]:
+    """Return headings, and each variant's metric, `others` and costs after its last round."""
+    names = {key: METRICS[key] for key in (results.metric, *others, "loss")}
+    names |= {"epsilon": "ε", **COSTS}
     keys = [key for key in names if results.has(key)]
     rows = [["Variant", "Finished", *(names[key] for key in keys)]]
     for variant in results.variants:
@@ -33,17 +34,19 @@ def target_table(results: Results) -> list[list[str]]:
     aim, costs = (results.metric, results.target), list(filter(results.has, COSTS))
     rows = [["Variant", "Reached", *(COSTS[cost] for cost in costs)]]
     for variant in results.variants:
-        reached = f"{len(variant.reached(*aim))} of {len(variant.counted)}"
+        reached = f"{len(variant.reached(*aim))} of {len(variant.runs)}"
         rows.append([variant.name, reached, *(shown(c, variant.to_target(c, *aim)) for c in costs)])
     return rows
 
 
 def as_text(results: Results) -> str:
     """Return both tables for a terminal."""
-    lines = ["After the last round (mean ± standard deviation over seeds)"]
+    over = " (mean ± standard deviation over seeds)" * results.is_comparison
+    lines = [f"After the last round{over}"]
     lines += _aligned(final_table(results))
     if rows := target_table(results):
-        lines += ["", f"To reach {goal(results)} (over the seeds that did)", *_aligned(rows)]
+        over = " (over the seeds that did)" * results.is_comparison
+        lines += ["", f"To reach {goal(results)}{over}", *_aligned(rows)]
     return "\n".join(lines)
 
 

@@ -1,30 +1,59 @@
-"""Writes the tables and figures of a run or a comparison."""
+"""Writes the page, the tables and the figures of a run or a comparison."""
 
 from pathlib import Path
 
 from flwr_split import files
 from flwr_split.errors import make_folder
+from flwr_split.report.blocks import Chart
 from flwr_split.report.canvas import render, styled
-from flwr_split.report.curves import draw_curves
+from flwr_split.report.page import as_html, sections_of, shows_records
 from flwr_split.report.results import Results
 from flwr_split.report.summary import rounds_csv, summary_csv
 
-_AGAINST = {"round": "round", "bytes": "bytes", "simulated_seconds": "time"}
+PAGE = "report.html"
 
 
 def write_tables(results: Results, folder: Path) -> None:
     """Write `summary.csv` and `rounds.csv`."""
-    files.write(folder / "summary.csv", summary_csv(results))
-    files.write(folder / "rounds.csv", rounds_csv(results))
+    files.write(folder / "summary.csv", _encoded(summary_csv(results)))
+    files.write(folder / "rounds.csv", _encoded(rounds_csv(results)))
 
 
-def write_report(results: Results) -> Path:
-    """Write the tables and the figures, and return the figures' folder."""
-    write_tables(results, results.path)
-    folder = make_folder(results.path / "figures", "--output")
+def write_report(
+    results: Results, output: str | Path | None = None, *, with_records: bool = False
+) -> Path:
+    """Write `report.html`, the tables and the figures, and return the page's path.
+
+    Parameters
+    ----------
+    results : Results
+        What `load` or `compare` returned.
+    output : str or Path, optional
+        The folder to write to; by default the results' own.
+    with_records : bool
+        Include audits' pictures, which show real records. Only its owner can read such a page.
+    """
+    folder = make_folder(output or results.path, "--output")
+
+    def save(chart: Chart) -> bytes:
+        rendered = render(chart.figure)
+        for kind, content in rendered.items():
+            files.write(
+                make_folder(folder / "figures", "--output") / f"{chart.name}.{kind}", content
+            )
+        return rendered["png"]
+
+    write_tables(results, folder)
     with styled():
-        for cost, name in _AGAINST.items():
-            if figure := draw_curves(results, results.metric, cost):
-                for kind in ("png", "pdf"):
-                    files.write(folder / f"{results.metric}-by-{name}.{kind}", render(figure, kind))
-    return folder
+        sections = sections_of(results, with_records)
+        page = as_html(results, sections, save)
+    with files.replacing(folder / PAGE) as draft:
+        draft.unlink(missing_ok=True)
+        draft.touch(0o600 if any(map(shows_records, sections.values())) else 0o666)
+        draft.write_bytes(_encoded(page))
+    return folder / PAGE
+
+
+def _encoded(text: str) -> bytes:
+    """Encode text that may hold a file name's undecodable bytes."""
+    return text.encode(errors="backslashreplace")
