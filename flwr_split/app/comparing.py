@@ -82,7 +82,7 @@ def compare(
         pending = _begin(comparison, folder)
         total = len(comparison.variants) * len(comparison.seeds)
         print(f"{len(pending)} of {total} runs to do, in {folder}", flush=True)
-        do = functools.partial(_do, pending)
+        do = functools.partial(_do, pending, comparison.metric)
         if jobs > 1:
             in_processes(pending, min(jobs, max(1, len(pending))), do)
         else:
@@ -185,7 +185,7 @@ def _begin(comparison: Comparison, folder: Path) -> list[Job]:
     return pending
 
 
-def _do(pending: list[Job], job: Job, attempt: Attempt) -> None:
+def _do(pending: list[Job], metric: str | None, job: Job, attempt: Attempt) -> None:
     """Attempt a run, and note and say how it went."""
     title, start = f"[{pending.index(job) + 1}/{len(pending)}] {job.title}", time.monotonic()
     print(f"{title}: {'resumed' if job.config.resume else 'started'}\n", end="", flush=True)
@@ -196,8 +196,9 @@ def _do(pending: list[Job], job: Job, attempt: Attempt) -> None:
     said = f"FAILED. {error}"
     if error is None:
         run = load(path)
-        score = shown(run.metric, run.variants[0].final(run.metric))
-        said = f"{run.metric} {score}, in {shown('seconds', time.monotonic() - start)}"
+        metric = metric if metric and run.has(metric) else run.metric
+        score = shown(metric, run.variants[0].final(metric))
+        said = f"{metric} {score}, in {shown('seconds', time.monotonic() - start)}"
     print(f"{title}: {said}\n", end="", flush=True)
 
 
