@@ -21,7 +21,7 @@ from workloads import CLASSES, WORKLOADS
 from flwr_split.data import load
 from flwr_split.privacy import with_group_norm
 
-EPSILON, DELTA, CLIP, EPOCHS, BATCH, RATE = 2, 1e-5, 1.0, 6, 500, 0.7
+EPSILON, DELTA, CLIP, EPOCHS, BATCH, RATE = 2, 1e-5, 1.0, 4, 500, 1.5
 
 
 def small() -> nn.Module:
@@ -56,7 +56,7 @@ def by_opacus(model: nn.Module, data: TensorDataset, size: int, epochs: int, **h
         **how,
     )
     criterion, loader = rest if len(rest) == 2 else (criterion, *rest)
-    seconds = []
+    schedule, seconds = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs), []
     for _ in range(epochs):
         for images, labels in loader:
             start = time.perf_counter()
@@ -64,6 +64,7 @@ def by_opacus(model: nn.Module, data: TensorDataset, size: int, epochs: int, **h
             criterion(model(images.float() / 255), labels).backward()
             optimizer.step()
             seconds.append(time.perf_counter() - start)
+        schedule.step()
     return statistics.mean(seconds[len(loader) :])
 
 
@@ -71,7 +72,7 @@ def by_us(dataset: object, model: str, cut: str, size: int, epochs: int, seed: i
     """Train one client split, an epoch in each round."""
     settings = {"dataset": dataset, "model": model, "cut": cut, "seed": seed, "momentum": 0}
     settings |= {"dp-epsilon": EPSILON, "dp-delta": DELTA, "dp-clip": CLIP, "batch-size": size}
-    settings |= {"learning-rate": RATE, "num-server-rounds": epochs}
+    settings |= {"learning-rate": RATE, "schedule": "cosine", "num-server-rounds": epochs}
     return common.run("split-learning", settings, "--nodes=1")
 
 

@@ -16,14 +16,6 @@ if TYPE_CHECKING:
 
 ABOUT = "Attack a trained model and its cut, to measure what they give away about their data."
 FORMAT = 1
-_MEASURES = {
-    "membership_loss": "Membership, by loss",
-    "membership_shadow": "Membership, calibrated",
-    "total_variation": "Total variation",
-    "reconstruction": "Reconstruction",
-    "label_recovery": "Label recovery",
-}
-_SCORES = {"auc": "AUC", "tpr": "TPR at 1% FPR", "f1": "F1", "r2": "R2"}
 _ROW = "{:24}{:15}{:>6}  {:>16}  {:>6}  {}"
 
 
@@ -67,7 +59,7 @@ def execute(arguments: argparse.Namespace) -> int:
             print(f"{config.model}{where}, on {subject.data.records.source}{whose}\n")
             print(_ROW.format("", "", "score", "95% interval", "chance", "verdict"))
         findings[name] = finding
-        print("\n".join(_rows(_MEASURES[name], finding)), flush=True)
+        print("\n".join(_rows(name, finding)), flush=True)
     remarks = ['Always guessing "member" scores F1 0.67.', *notes(subject)]
     report: dict[str, Any] = {
         "format": FORMAT,
@@ -97,13 +89,16 @@ def execute(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _rows(title: str, finding: "Finding") -> Iterator[str]:
+def _rows(measure: str, finding: "Finding") -> Iterator[str]:
+    from flwr_split.report.exposure import MEASURES, SCORES
+
+    title = MEASURES[measure]
     for name, score in finding.scores.items():
         value, low, high, chance = score
         verdict = "FLAGGED" if score.beats_chance else "not flagged"
         verdict = "" if name in finding.aside else verdict
         numbers = f"{value:.3f}", f"{low:.3f} to {high:.3f}", f"{chance:.3f}"
-        yield _ROW.format(title, _SCORES.get(name, name), *numbers, verdict).rstrip()
+        yield _ROW.format(title, SCORES.get(name, name), *numbers, verdict).rstrip()
         title = ""
 
 

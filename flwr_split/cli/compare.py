@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from flwr_split.cli.report import add_goal
-from flwr_split.cli.run import _read, add_settings, overrides
+from flwr_split.cli.run import add_settings, overrides, read_toml
 from flwr_split.errors import ConfigError, SplitError
 
 if TYPE_CHECKING:
@@ -76,12 +76,12 @@ def _description(arguments: argparse.Namespace) -> dict[str, Any]:
     """Return the file's content, with what the flags add and replace."""
     if not (arguments.file or arguments.strategies or arguments.sweep):
         raise ConfigError("There is nothing to compare: give a TOML file, --strategies or --sweep.")
-    description = _read(arguments.file)
+    description = read_toml(arguments.file)
     variants = {}
     for name in arguments.strategies:
         is_file = name.endswith(".toml")
         variants[Path(name).stem if is_file else name] = (
-            _read(Path(name)) if is_file else {"strategy": name}
+            read_toml(Path(name)) if is_file else {"strategy": name}
         )
     for key, *values in arguments.sweep:
         if not values:

@@ -1,12 +1,9 @@
 """`flwr-split predict`."""
 
 import argparse
-import csv
-import re
 import sys
-from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import TYPE_CHECKING, Any
 
 from flwr_split.cli.run import add_settings, overrides
 from flwr_split.errors import ConfigError
@@ -18,7 +15,6 @@ if TYPE_CHECKING:
 
 ABOUT = "Apply a trained model to new files, and write its predictions as CSV."
 _SETTINGS = ("decimal", "group", "ignore")
-_FORMULA = re.compile(r"(?!-[0-9]+$)\s*[-+=@]")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,6 +36,7 @@ def execute(arguments: argparse.Namespace) -> int:
     from flwr_split.data.reading import Reading
     from flwr_split.data.unlabelled import read_unlabelled
     from flwr_split.hardware import device_for
+    from flwr_split.report.spreadsheet import write_rows
 
     output, settings = arguments.output, overrides(arguments.run_config)
     if fixed := sorted(set(settings).difference(_SETTINGS)):
@@ -57,11 +54,11 @@ def execute(arguments: argparse.Namespace) -> int:
     columns = keys | _predictions(outputs, task)
     rows = [list(columns), *zip(*columns.values(), strict=True)]
     if not output:
-        _write(sys.stdout, rows)
+        write_rows(sys.stdout, rows)
         return 0
     try:
         with output.open("x", encoding="utf-8", errors="backslashreplace", newline="") as file:
-            _write(file, rows)
+            write_rows(file, rows)
     except OSError as error:
         raise ConfigError(f"{output} cannot be written: {error.strerror}.") from None
     return 0
@@ -76,10 +73,3 @@ def _predictions(outputs: "Tensor", schema: "Schema") -> dict[str, list[Any]]:
     chances = outputs[:, : len(names)].float().softmax(1).numpy()
     by_class = {f"p({name})": list(p) for name, p in zip(names, chances.T, strict=True)}
     return {"prediction": [names[best] for best in chances.argmax(1)], **by_class}
-
-
-def _write(file: TextIO, rows: Iterable[Iterable[Any]]) -> None:
-    """Write CSV in which no text can be taken for a spreadsheet's formula."""
-    writer = csv.writer(file, lineterminator="\n")
-    for row in rows:
-        writer.writerow(f"'{c}" if isinstance(c, str) and _FORMULA.match(c) else c for c in row)

@@ -45,7 +45,7 @@ def execute(arguments: argparse.Namespace) -> int:
     """Train, and return the exit status."""
     from flwr_split.app.config import RunConfig
 
-    given, nodes = _read(arguments.config) | overrides(arguments.run_config), None
+    given, nodes = read_toml(arguments.config) | overrides(arguments.run_config), None
     if str(given.get("resume")).lower() == "true":  # What is not given stays as it was.
         from flwr_split.app.output import stored_run
 
@@ -68,7 +68,8 @@ def execute(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _read(path: Path | None) -> dict[str, Any]:
+def read_toml(path: Path | None) -> dict[str, Any]:
+    """Return a file's settings, or none."""
     try:
         return tomllib.loads(path.read_text(encoding="utf-8-sig")) if path else {}
     except OSError as error:
@@ -85,7 +86,7 @@ def overrides(lines: list[str]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for line in lines:
         if line.endswith(".toml") and "=" not in line:  # As `flwr run` takes it.
-            values |= _read(Path(line))
+            values |= read_toml(Path(line))
             continue
         try:
             values |= dict(word.split("=", 1) for word in shlex.split(line))
