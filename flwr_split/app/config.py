@@ -54,6 +54,7 @@ class RunConfig(BaseModel):
     cut: str = ""
     tail: str = ""
     groups: PositiveInt | Literal["auto"] = "auto"
+    grouping: Literal["order", "speed"] = "order"
     interleave: Literal["turn", "batch"] = "turn"
     heads: Literal["", "shared", "private", "frozen", "handed-on", "averaged"] = ""
     codec: str = "none"
@@ -96,6 +97,7 @@ class RunConfig(BaseModel):
     categories: str = ""
     encrypt: Literal["", "body", "heads", "both"] = ""
     network: str = ""
+    client_memory: PositiveFloat | Literal[""] = ""
     bootstrap: NonNegativeInt = 0
     fraction_train: float = Field(default=1.0, gt=0, le=1)
     seed: int = Field(default=0, ge=0, lt=2**63)
@@ -173,6 +175,8 @@ class RunConfig(BaseModel):
             )
         if config.interleave == "batch" and config.strategy != "splitfed-v2":
             raise ConfigError('interleave="batch" needs strategy="splitfed-v2": change either.')
+        if config.client_memory and config.cut != "auto":
+            raise ConfigError('client-memory is a limit for cut="auto": set that, or remove it.')
         changed = config.model_dump(by_alias=True, exclude_defaults=True)
         if not config.dp_epsilon and (key := next((k for k in changed if k[:3] == "dp-"), "")):
             raise ConfigError(f"{key} does nothing without a budget: set dp-epsilon.")

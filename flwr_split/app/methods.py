@@ -1,5 +1,6 @@
 """Turns a run config into a strategy. The baselines use the same engine, with no cut."""
 
+import math
 import pkgutil
 from collections.abc import Callable
 from inspect import isabstract
@@ -12,6 +13,8 @@ from torch import nn
 from flwr_split.app.config import RunConfig
 from flwr_split.app.task import Task
 from flwr_split.errors import ConfigError, one_line
+from flwr_split.network import AutoCut
+from flwr_split.privacy.terms import Terms
 from flwr_split.strategies import (
     GSFL,
     Client,
@@ -23,6 +26,7 @@ from flwr_split.strategies import (
     SplitLearning,
     SplitStrategy,
 )
+from flwr_split.strategies.auto_cut import auto_cut
 
 _PLAIN: dict[str, Callable[..., SplitStrategy]] = {
     "split-learning": SplitLearning,
@@ -86,6 +90,7 @@ def build_strategy(
         raise ConfigError("local-loss is for classes, not for quantities: choose another strategy.")
     if ":" in config.strategy:
         options |= {} if config.groups == "auto" else {"groups": config.groups}
+        options |= {} if config.grouping == "order" else {"grouping": config.grouping}
         try:
             return _users_strategy(config.strategy)(*cut, **options)
         except TypeError as error:
@@ -96,9 +101,29 @@ def build_strategy(
     if config.strategy in _PLAIN:
         return _PLAIN[config.strategy](*cut, **options)
     if config.strategy == "gsfl":
-        return GSFL(*cut, groups=config.groups, **options)
+        return GSFL(*cut, groups=config.groups, grouping=config.grouping, **options)
     version = int(config.strategy[-1])
     return SplitFed(*cut, version=version, interleave=config.interleave, **options)
+
+
+def planned_cut(config: RunConfig, model: nn.Module, task: Task, nodes: int) -> str:
+    """Return what `cut="auto"` stands for, if the nodes have equal parts of the data."""
+    clients = max(1, int(nodes * config.fraction_train))
+    by_root = (config.strategy, config.groups) == ("gsfl", "auto")
+    groups = math.ceil(math.sqrt(clients)) if by_root else config.lanes(clients)
+    share = (config.selection_budget or 0.5) if config.selecting else 1
+    whole = math.ceil(task.samples / nodes * share) * config.local_epochs
+    samples = config.local_steps * config.batch_size or whole or AutoCut.samples
+    return auto_cut(
+        AutoCut(clients, groups, samples, config.client_memory or None),
+        model,
+        torch.zeros(config.batch_size, *task.shape),
+        Terms(None, config.tail or None, encrypt=config.encrypt or None),
+        config.codec,
+        config.network or None,
+        config.seed,
+        config.output_dir if config.resume else None,
+    )
 
 
 def _users_strategy(name: str) -> type[SplitStrategy]:

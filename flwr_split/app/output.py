@@ -40,10 +40,11 @@ def stored_run(output_dir: str) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def check_unchanged(config: RunConfig, stored: dict[str, Any]) -> None:
-    """Refuse to resume with other settings. A model, cut or tail that is not set is the run's."""
+    """Refuse to resume with other settings. A model, cut or tail that is left open is the run's."""
     now, then = config.as_dict(), RunConfig.parse(stored).as_dict()
     for key, value in now.items():
         by_default = key in ("model", "cut", "tail") and not value
+        by_default |= config.cut == "auto" and key in ("cut", "client-memory")
         if value != then[key] and not (by_default or key.startswith(_MAY_CHANGE)):
             raise changed(key, repr(then[key]), repr(value))
 

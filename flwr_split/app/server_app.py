@@ -14,9 +14,9 @@ from torch import nn
 
 from flwr_split.app import scoring
 from flwr_split.app.config import PARTITION_ID, RunConfig
-from flwr_split.app.methods import build_strategy
+from flwr_split.app.methods import build_strategy, planned_cut
 from flwr_split.app.output import RunDirectory, check_unchanged, stored_run
-from flwr_split.app.sites import ask_sites
+from flwr_split.app.sites import ask_sites, count_nodes
 from flwr_split.app.task import TASK, Task, build_model, model_name
 from flwr_split.cut import split
 from flwr_split.data import agree, partition, read
@@ -42,7 +42,8 @@ def main(grid: Grid, context: Context) -> None:
     config = RunConfig.parse(context.run_config)
     parse_partition(config.partition)
     sites = _sites_of_stored_run(config) if config.resume else ask_sites(grid, config)
-    with closing(_Run(config, sites, is_simulation(grid))) as run, _quiet_flower():
+    nodes = count_nodes(grid) if config.cut == "auto" and not config.resume else 1
+    with closing(_Run(config, sites, is_simulation(grid), nodes)) as run, _quiet_flower():
         run.start(grid)
 
 
@@ -53,7 +54,7 @@ def rehearse(config: RunConfig, nodes: int) -> None:
         sources = [config.dataset.replace(PARTITION_ID, str(node)) for node in range(nodes)]
         records = (read(source, **config.reading, one_of_several=True) for source in sources)
         sites = agree({site.source: Task.of(site, config, own_data=True) for site in records})
-    with closing(_Run(config, sites, simulated=True)) as run:
+    with closing(_Run(config, sites, True, nodes)) as run:
         partition(np.zeros(0, int), config.partition, nodes, config.seed)
         sampled = max(1, int(nodes * config.fraction_train))
         run.strategy.lanes(1, [Client(node, node) for node in range(sampled)])
@@ -70,7 +71,7 @@ def _sites_of_stored_run(config: RunConfig) -> Task | None:
 class _Run:
     """Scores and saves each round's model. `sites` describes the sites' own data, if any."""
 
-    def __init__(self, config: RunConfig, sites: Task | None, simulated: bool) -> None:
+    def __init__(self, config: RunConfig, sites: Task | None, simulated: bool, nodes: int) -> None:
         data = None
         if sites:
             task = sites
@@ -83,7 +84,7 @@ class _Run:
             model = build_model(config, task)
         self._arrays = ArrayRecord(model.state_dict())
         _check_fit(model, config, task)
-        self._config = config = _with_defaults(config, model, task)
+        self._config = config = _with_defaults(config, model, task, nodes)
         self._task = task
         self.strategy = strategy = build_strategy(config, model, task, simulated)
         at_sites = data is None or strategy.setup.terms.whole_at_sites
@@ -177,13 +178,18 @@ class _Run:
             }
 
 
-def _with_defaults(config: RunConfig, model: nn.Module, task: Task) -> RunConfig:
+def _with_defaults(config: RunConfig, model: nn.Module, task: Task, nodes: int) -> RunConfig:
     """Fill in the keys whose defaults depend on the data and the model."""
     found = {"model": model_name(config, task)}
     if isinstance(model, BuiltIn):
         found["cut"] = config.cut or model.default_cut
         found["tail"] = config.tail or ("out" if config.strategy == "fslearning" else "")
-    return config.model_copy(update=found)
+    config = config.model_copy(update=found)
+    if config.cut != "auto":
+        return config
+    cut = planned_cut(config, model, task, nodes) if config.is_split else ""
+    decided = config.model_copy(update={"cut": cut, "client_memory": ""})
+    return _with_defaults(decided, model, task, nodes)
 
 
 def _check_fit(model: nn.Module, config: RunConfig, task: Task) -> None:

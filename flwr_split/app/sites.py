@@ -38,6 +38,13 @@ def ask_sites(grid: Grid, config: RunConfig) -> Task | None:
     return agreed
 
 
+def count_nodes(grid: Grid) -> int:
+    """Return the number of a simulation's nodes, or of those that are connected now."""
+    if is_simulation(grid):
+        return len(Roster(grid, _HELLO_TIMEOUT).clients(None))
+    return len(wait_for_nodes(grid, 1))
+
+
 def _ask(grid: Grid, names: dict[int, str], content: RecordDict) -> dict[str, Task]:
     questions = [Message(content, node, MessageType.QUERY) for node in names]
     replies = {reply.metadata.src_node_id: reply for reply in grid.send_and_receive(questions)}

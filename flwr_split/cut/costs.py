@@ -29,6 +29,15 @@ class Work(NamedTuple):
     tail_back: float = 0
 
 
+class Traffic(NamedTuple):
+    """The bytes of a step's four messages, for one sample."""
+
+    activations: float
+    results: float
+    result_gradients: float
+    activation_gradients: float
+
+
 @dataclass(frozen=True)
 class Cost:
     """A client's share of training on batches like the example. Sizes are in bytes."""
@@ -40,6 +49,7 @@ class Cost:
     down: int
     weights: int  # In each turn, each way.
     work: Work
+    traffic: Traffic
 
 
 class Costs:
@@ -95,8 +105,9 @@ class Costs:
         trained = sum(weight.nbytes for weight in weights if weight.requires_grad)
         travelling = [t for t in state if t.requires_grad or not isinstance(t, nn.Parameter)]
         saved = {memory: size for operation in own for memory, size in operation.saved.items()}
-        sent = sum(v.size for v in up) + sum(v.size for v in down if v.has_gradient)
-        received = sum(v.size for v in down) + sum(v.size for v in up if v.has_gradient)
+        sizes = [sum(v.size for v in way) for way in (up, down)]
+        sizes += [sum(v.size for v in way if v.has_gradient) for way in (down, up)]
+        sent, received = sum(sizes[::2]), sum(sizes[1::2])
         held = sum(tensor.nbytes for tensor in state) + trained + sum(saved.values())
         return Cost(
             parameters=sum(weight.numel() for weight in weights),
@@ -106,6 +117,7 @@ class Costs:
             down=received,
             weights=sum(t.nbytes * (1 + (t.dtype == torch.bfloat16)) for t in travelling),
             work=self._work(body),
+            traffic=Traffic(*(size / self.samples for size in sizes)),
         )
 
     def _work(self, body: Collection[int]) -> Work:

@@ -1,7 +1,7 @@
 """Plays a round's turns on a network, as discrete events."""
 
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from flwr_split.network.events import Callback, Events, Shared
@@ -58,11 +58,11 @@ class _Pipe:
     ) -> None:
         self._events, self._shared, self._share, self._spans = events, shared, share, spans
         self._byte, self._air, self._delay = speeds
-        self._queue = deque[tuple[float, Callback]]()
+        self._queue = deque[tuple[float, Callback, float]]()
         self._free_at = 0.0
 
-    def carry(self, size: float, arrived: Callback) -> None:
-        self._queue.append((size, arrived))
+    def carry(self, size: float, arrived: Callback, trips: float = 1) -> None:
+        self._queue.append((size, arrived, trips))
         if len(self._queue) == 1:
             self._start()
 
@@ -77,10 +77,10 @@ class _Pipe:
             self._shared.use(self._queue[0][0] * self._air, self._share, self._left)
 
     def _left(self) -> None:
-        (size, arrived), start = self._queue.popleft(), self._free_at
+        (size, arrived, trips), start = self._queue.popleft(), self._free_at
         self._free_at = end = max(self._events.now, start + size * self._byte)
         self._spans.append((start, end))
-        self._events.at(end + self._delay, arrived)
+        self._events.at(end + trips * self._delay, arrived)
         if self._queue:
             self._start()
 
@@ -107,7 +107,7 @@ class _Turn:
     def answer(self) -> None:
         """Send the reply to the request that has been served."""
         request = self._sent.popleft()
-        self._down.carry(request.down if request else 0, self._receive)
+        self._down.carry(request.down if request else 0, self._receive, self._script.trips)
         self._arrived -= 1
         if self._arrived:
             self._lane.serve(self, self._sent[0])
@@ -131,7 +131,7 @@ class _Turn:
 
     def _send(self, request: Action | None, size: float) -> None:
         self._sent.append(request)
-        self._up.carry(size, self._arrive)
+        self._up.carry(size, self._arrive, self._script.trips if request else 1)
 
     def _arrive(self) -> None:
         self._arrived += 1
@@ -174,7 +174,7 @@ class _Lane:
         self._queue.remove(turn)
         self.end = self._world.events.now
 
-    def _compute(self, flops: float, then: Callable[[], None]) -> None:
+    def _compute(self, flops: float, then: Callback) -> None:
         events = self._world.events
         start = events.now
 

@@ -48,6 +48,7 @@ class Script(NamedTuple):
     actions: Sequence[Action]
     weights_down: float = 0
     weights_up: float = 0
+    trips: float = 1  # The round trips that each request stands for.
 
 
 def is_a_trace(trace: Mapping[str, Any]) -> bool:

@@ -31,26 +31,32 @@ def describe_cuts(model: nn.Module, batch: Any, tail: str | None, samples: int) 
         return samples / shape[0] * (cost.up + cost.down) + 2 * cost.weights
 
     def row(name: str, cost: Cost) -> tuple[str, ...]:
-        sizes = (_short(n, "B") for n in (cost.memory, cost.up, cost.down, a_round(cost)))
+        sizes = (short(n, "B") for n in (cost.memory, cost.up, cost.down, a_round(cost)))
         ratio = a_round(cost) / max(1, a_round(costs.unsplit))
-        return name, f"{cost.parameters:,}", _short(cost.flops, ""), *sizes, f"{ratio:,.2f}"
+        return name, f"{cost.parameters:,}", short(cost.flops, ""), *sizes, f"{ratio:,.2f}"
 
     rows = [_HEADINGS, row("(FedAvg)", costs.unsplit), *map(row, cuts, cuts.values())]
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    lines = ["  ".join([name.ljust(first), *map(str.rjust, rest, widths)]) for name, *rest in rows]
     fewer = sum(a_round(cost) < a_round(costs.unsplit) for cost in cuts.values())
     return "\n".join(
         [
             f"One client, with batches of {'x'.join(map(str, shape))} and {samples:,} samples a "
             f"round. Tail: {tail or 'none'}.{needs_tail}",
             "",
-            *lines,
+            *aligned(rows),
             "",
             f"{fewer} of {len(cuts)} cuts move fewer bytes than FedAvg.",
         ]
     )
 
 
-def _short(number: float, unit: str) -> str:
+def aligned(rows: list[tuple[str, ...]]) -> list[str]:
+    """Return a table's lines, with names to the left and figures to the right."""
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    cells = ([name.ljust(first), *map(str.rjust, rest, widths)] for name, *rest in rows)
+    return ["  ".join(row).rstrip() for row in cells]
+
+
+def short(number: float, unit: str) -> str:
+    """Return a number with a prefix such as k or M."""
     power = min(4, (len(str(int(number))) - 1) // 3)
     return f"{number / 1000**power:.{min(power, 1)}f} {' kMGT'[power].strip()}{unit}".strip()

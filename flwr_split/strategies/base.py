@@ -21,6 +21,7 @@ from flwr_split.errors import ConfigError
 from flwr_split.hardware import cores
 from flwr_split.link.network import DEFAULT_ADDRESS
 from flwr_split.messages import select
+from flwr_split.network import AutoCut
 from flwr_split.network.profiles import NetworkLike, load_network
 from flwr_split.privacy import DPSGD, LocalDP
 from flwr_split.privacy.terms import Terms
@@ -36,6 +37,7 @@ from flwr_split.strategies.arguments import (
     cut_for,
     selection_from,
 )
+from flwr_split.strategies.auto_cut import auto_cut
 from flwr_split.strategies.run import EvaluateFn, Run, opening
 from flwr_split.strategies.settings import lasting_settings
 from flwr_split.strategies.timing import Clock
@@ -49,8 +51,9 @@ class SplitStrategy(FedAvg):
     model : nn.Module
         The whole model. Weights come from `initial_arrays`; those that are frozen in this model
         do not travel each round.
-    cut : str
-        The last submodule of the head.
+    cut : str or AutoCut
+        The last submodule of the head. "auto" takes the fastest on the `network`, or on Wi-Fi,
+        and needs an `example`.
     tail : str, optional
         The first submodule of the tail, which stays on the client (a U-shape).
     example : tensor, tuple of arguments or dict of keywords, optional
@@ -130,7 +133,7 @@ class SplitStrategy(FedAvg):
     def __init__(
         self,
         model: nn.Module,
-        cut: str | None,
+        cut: str | AutoCut | None,
         tail: str | None = None,
         *,
         example: Any = None,
@@ -169,8 +172,11 @@ class SplitStrategy(FedAvg):
         self.round_lanes: list[Lane] = []
         self.aggregator = Aggregator(aggregator)
         heads = "frozen" if isinstance(dp, LocalDP) and self.heads == "sent" else self.heads
-        terms = Terms(cut, tail, heads, self.in_step, self.local_loss or None, True, dp, encrypt)
-        program, terms = cut_for(model, terms, example)
+        terms = Terms(None, tail, heads, self.in_step, self.local_loss or None, True, dp, encrypt)
+        if isinstance(cut, AutoCut) or (cut == "auto" and not hasattr(model, "auto")):
+            earlier = output_dir if resume else None
+            cut = auto_cut(cut, model, example, terms, codec, network, seed, earlier)
+        program, terms = cut_for(model, replace(terms, cut=cut), example)
         self.setup = Setup(
             program,
             terms,

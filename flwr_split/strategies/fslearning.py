@@ -5,6 +5,7 @@ from typing import Any
 from torch import nn
 
 from flwr_split.errors import ConfigError
+from flwr_split.network import AutoCut
 from flwr_split.server import Client, Lane
 from flwr_split.strategies.base import SplitStrategy
 
@@ -24,7 +25,7 @@ class FSLearning(SplitStrategy):
     def __init__(
         self,
         model: nn.Module,
-        cut: str,
+        cut: str | AutoCut,
         tail: str | None = None,
         *,
         heads: str = "private",

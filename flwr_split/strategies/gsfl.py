@@ -7,6 +7,8 @@ from typing import Any
 from torch import nn
 
 from flwr_split.errors import ConfigError
+from flwr_split.network import AutoCut
+from flwr_split.network.grouping import check_grouping
 from flwr_split.server import Client, Lane
 from flwr_split.strategies.base import SplitStrategy
 
@@ -20,6 +22,9 @@ class GSFL(SplitStrategy):
         With a number, client i of the round goes to group i mod `groups`. "auto" is the
         square root of the number of clients, rounded up. Lists give each group's clients in
         the order of their turns.
+    grouping : str
+        With "speed" and a `network`, each round's groups, and their shares of bandwidth and
+        server, are chosen so that they finish together. "order" is as above.
 
     The other arguments are those of `SplitStrategy`.
     """
@@ -27,10 +32,11 @@ class GSFL(SplitStrategy):
     def __init__(
         self,
         model: nn.Module,
-        cut: str | None,
+        cut: str | AutoCut | None,
         tail: str | None = None,
         *,
         groups: int | str | Sequence[Sequence[int]] = "auto",
+        grouping: str = "order",
         **options: Any,
     ) -> None:
         if not (groups == "auto" or (type(groups) is int and groups > 0) or _are_lists(groups)):
@@ -39,12 +45,17 @@ class GSFL(SplitStrategy):
                 "clients, 'auto', or lists of partition ids that name each client once."
             )
         super().__init__(model, cut, tail, **options)
-        self.groups = groups
+        if check_grouping(grouping) == "speed" and (not self.clock or _are_lists(groups)):
+            raise ConfigError(
+                'grouping="speed" takes the speeds from a network, and makes the groups itself: '
+                "set network, and give groups as a number."
+            )
+        self.groups, self.grouping = groups, grouping
 
     def lanes(self, server_round: int, clients: list[Client]) -> list[Lane]:
         """Make one lane for each group."""
+        by_id = {client.id: client for client in clients}
         if not isinstance(self.groups, int | str):
-            by_id = {client.id: client for client in clients}
             if unplaced := sorted(by_id.keys() - {i for group in self.groups for i in group}):
                 raise ConfigError(f"Client {unplaced[0]} is in no group: add it to groups=.")
             return [Lane([by_id[i] for i in group if i in by_id]) for group in self.groups]
@@ -54,6 +65,12 @@ class GSFL(SplitStrategy):
                 f"groups={count} is more than the {len(clients)} clients in a round: use at most "
                 f"{len(clients)} groups, or more clients."
             )
+        if self.clock and self.grouping == "speed":
+            groups, shares, _ = self.clock.by_speed(server_round, list(by_id), count)
+            return [
+                Lane([by_id[i] for i in group], bandwidth_share=share, compute_share=share)
+                for group, share in zip(groups, shares, strict=True)
+            ]
         return [Lane(clients[start::count]) for start in range(count)]
 
 

@@ -5,6 +5,7 @@ from typing import Any
 from torch import nn
 
 from flwr_split.errors import ConfigError
+from flwr_split.network import AutoCut
 from flwr_split.server import Client, Lane
 from flwr_split.strategies.base import SplitStrategy
 
@@ -26,7 +27,7 @@ class SplitFed(SplitStrategy):
     def __init__(
         self,
         model: nn.Module,
-        cut: str | None,
+        cut: str | AutoCut | None,
         tail: str | None = None,
         *,
         version: int = 1,

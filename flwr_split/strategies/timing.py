@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -11,6 +12,8 @@ from flwr_split.cut.forms import blank_argument
 from flwr_split.errors import ConfigError, one_line
 from flwr_split.nested import find, replace
 from flwr_split.network.clock import Track, play, play_on_server
+from flwr_split.network.grouping import Arrangement, Arranger
+from flwr_split.network.loads import Load
 from flwr_split.network.profiles import Network
 from flwr_split.network.scripts import Act, Entry, Script, actions_of
 from flwr_split.network.timeline import Timeline
@@ -18,6 +21,7 @@ from flwr_split.server import Lane, Setup
 from flwr_split.server.lanes import Turn
 
 _MOST_NUMBERS = 2**28
+_USUAL_LOAD = Load(2e9, 2e10, 1e7, 1e7, 64, 1e4, 1e4)  # A small CNN's, on 1,000 samples.
 
 
 class Clock:
@@ -28,7 +32,8 @@ class Clock:
     timeline : Timeline
         The latest round's.
     state : dict
-        What a checkpoint keeps: the "seconds" so far, and a sample's "work".
+        What a checkpoint keeps: the "seconds" so far, a sample's "work", and the "loads" of
+        the clients' latest turns.
     on_server : bool
         Whether the clients stand for a server that has all the data.
     """
@@ -56,7 +61,8 @@ class Clock:
         lanes = [lane for lane in lanes if lane.clients]
         scripts: list[list[Script]] = [[] for _ in lanes]
         for turn in ended:
-            scripts[turn.lane.index].append(_script(turn, work))
+            scripts[turn.lane.index].append(script := _script(turn, work))
+            self.state.setdefault("loads", {})[turn.client.id] = list(Load.of(script))
         network, seed = self.network, self._setup.seed
         if self.on_server:
             flops = sum(action.flops for own in scripts for s in own for action in s.actions)
@@ -69,6 +75,14 @@ class Clock:
             devices = {t.client.id: network.device(t.client.id, seed, server_round) for t in ended}
             self.timeline = play(tracks, devices, network.server_flop)
         self.state["seconds"] = self.seconds + self.timeline.seconds
+
+    def by_speed(self, server_round: int, clients: Sequence[int], count: int) -> Arrangement:
+        """Group clients by their devices and latest turns. A newcomer counts as an average one."""
+        network, known = self.network, self.state.get("loads", {})
+        usual = np.mean(list(known.values()), 0).tolist() if known else _USUAL_LOAD
+        loads = {client: Load(*known.get(client, usual)) for client in clients}
+        devices = {c: network.device(c, self._setup.seed, server_round) for c in clients}
+        return Arranger(loads, devices, network.server_flop).arrange(count, "speed")
 
     def _work(self, traces: list[dict[str, Any]]) -> Work:
         """Count a sample's FLOPs, once, on a batch of the form that a client has reported."""
