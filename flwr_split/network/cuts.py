@@ -54,4 +54,4 @@ class Cuts:
 
         with Stream(0), torch.no_grad(), Inversion(find(arguments, Tensor)[0]) as inversion:
             program.run(modules, model.forward, arguments, cross)
-        return inversion.gives_away(crossed[:1])
+        return inversion.gives_away(crossed)
