@@ -508,3 +508,12 @@ def test_the_built_in_app_learns_within_its_budget(tmp_path, settings):
     assert {row["samples"] for row in rows} == {2 * 1438}
     assert len({json.dumps(row["traffic"]) for row in rows}) == 1
     assert "train_loss" not in rows[-1]
+
+
+def test_the_built_in_app_learns_a_quantity_in_large_units(tmp_path):
+    rows = torch.rand(4000, 4, generator=torch.Generator().manual_seed(0))
+    lines = [f"{a:.3f},{b:.3f},{c:.3f},{d:.3f},{200 * (a + b):.1f}" for a, b, c, d in rows.tolist()]
+    (tmp_path / "rows.csv").write_text("\n".join(["a,b,c,d,ldl", *lines]))
+    settings = f"dataset={tmp_path}/rows.csv target=ldl bounds=ldl:0:400,*:0:1 dp-epsilon=3"
+    _, rounds = run_here(tmp_path / "run", f"{settings} batch-size=128 local-epochs=3", 1)
+    assert rounds[-1]["mae"] < 30  # The mean scores 67.

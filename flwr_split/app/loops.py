@@ -13,7 +13,6 @@ from flwr_split.client.calling import current_attachment
 from flwr_split.client.local_loss import LocalLossAttachment
 from flwr_split.client.overlap import train_on_server
 from flwr_split.data import Samples
-from flwr_split.nn import BuiltIn
 from flwr_split.randomness import holding
 
 
@@ -73,10 +72,8 @@ def _optimizer(
         rate *= (1 + math.cos(math.pi * (server_round - 1) / config.num_server_rounds)) / 2
     if config.optimizer == "adam":
         return torch.optim.AdamW(model.parameters(), rate, weight_decay=decay, fused=True)
-    if isinstance(model, BuiltIn) and (spread := task.spread("labels")):
-        # These are the steps that standardized targets would give.
-        variance = spread[1].square().mean().item()
-        rate, decay = rate / variance, decay * variance
+    unit = task.gradient_unit(model)  # These are the steps that standardized targets would give.
+    rate, decay = rate / unit, decay * unit
     return torch.optim.SGD(
         model.parameters(), rate, config.momentum, weight_decay=decay, fused=True
     )

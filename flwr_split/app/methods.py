@@ -3,6 +3,7 @@
 import math
 import pkgutil
 from collections.abc import Callable
+from dataclasses import replace
 from inspect import isabstract
 from typing import Any
 
@@ -52,6 +53,7 @@ def build_strategy(
     config: RunConfig, model: nn.Module, task: Task, simulated: bool
 ) -> SplitStrategy:
     """Return the strategy that the config names."""
+    dp = config.dp
     options: dict[str, Any] = {
         "seed": config.seed,
         "fraction_train": config.fraction_train,
@@ -64,7 +66,7 @@ def build_strategy(
         "turn_timeout": config.turn_timeout or None,
         "min_turns": config.min_turns,
         "resume": config.resume,
-        "dp": config.dp,
+        "dp": dp and replace(dp, clip=dp.clip * task.gradient_unit(model)),
         "encrypt": config.encrypt or None,
         "network": config.network or None,
         "example": torch.zeros(2, *task.shape),

@@ -9,6 +9,7 @@ from flwr_split.app.config import RunConfig
 from flwr_split.app.naming import build_named
 from flwr_split.data import Dataset, Records, Schema
 from flwr_split.errors import ConfigError
+from flwr_split.nn import BuiltIn
 
 TASK = "task"
 """The key under which a task travels in a Flower message's config."""
@@ -61,6 +62,11 @@ class Task(Schema):
         counts = self.class_counts
         present = sum(count > 0 for count in counts)
         return [sum(counts) / (present * count) if count else 0.0 for count in counts] or None
+
+    def gradient_unit(self, model: nn.Module) -> float:
+        """Return what scales a built-in model's gradients, as it predicts in the target's units."""
+        spread = self.spread("labels") if isinstance(model, BuiltIn) else None
+        return spread[1].square().mean().item() if spread else 1.0
 
     def spread(self, name: Literal["inputs", "labels"]) -> tuple[Tensor, Tensor] | None:
         """Return the mean and standard deviation of rows of inputs, or of quantities."""

@@ -6,7 +6,7 @@ import os
 import sys
 from pathlib import Path
 
-from flwr_split.cli import audit, check, compare, cuts, keygen, predict, report, run
+from flwr_split.cli import audit, check, compare, cuts, keygen, plan, predict, report, run
 from flwr_split.errors import SplitError
 
 _COMMANDS = {
@@ -17,6 +17,7 @@ _COMMANDS = {
     "predict": predict,
     "audit": audit,
     "cuts": cuts,
+    "plan": plan,
     "keygen": keygen,
 }
 
