@@ -63,7 +63,8 @@ def simulate(
                 client_app, run, partitions, config, workers or cores()
             )
         else:
-            grid = _InProcessGrid(client_app, run, node_configs, config, num_nodes)
+            # All sites run at once, and messages for one that has stalled wait in threads too.
+            grid = _InProcessGrid(client_app, run, node_configs, config, 4 * num_nodes)
         try:
             server_app(grid, Context(run.run_id, SERVER_NODE_ID, {}, RecordDict(), config))
         finally:

@@ -14,7 +14,7 @@ from flwr_split.cut.recorded import RecordedProgram
 from flwr_split.errors import SplitError
 from flwr_split.flower import is_simulation
 from flwr_split.link import LinkServer
-from flwr_split.messages import BODY, SEALED_BODY, Delivery, Place, select
+from flwr_split.messages import BODY, SEALED_BODY, Delivery, Hello, Place, select
 from flwr_split.server.checkpoints import SITES, Progress
 from flwr_split.server.frozen import FrozenPart
 from flwr_split.server.lanes import Lane
@@ -84,10 +84,10 @@ class Engine:
         if self._unanswered:
             replies = self.grid.pull_messages(list(self._unanswered))
             answered = {reply.metadata.reply_to_message_id for reply in replies}
-            # A node that has restarted will never answer.
+            free = {self._unanswered[k][0] for k in answered}
             since = time.monotonic() - _TIMEOUTS_TO_SIT_OUT * self.turn_timeout
             self._unanswered = {
-                k: v for k, v in self._unanswered.items() if k not in answered and v[1] > since
+                k: v for k, v in self._unanswered.items() if v[0] not in free and v[1] > since
             }
         return {client for client, _ in self._unanswered.values()}
 
@@ -103,7 +103,13 @@ class Engine:
         played = Round(self, number, lanes, messages, turns_left)
         outcome = played.run(timeout)
         for message_id, turn in played.unanswered.items():
-            self._unanswered[message_id] = (turn.client, time.monotonic())
+            # A node that restarts will never answer that message. A SuperNode takes one message
+            # at a time, so its answer to a later one also shows that it is free.
+            note = Hello(simulated=False).write(RecordDict())
+            hello = Message(note, turn.client.node_id, MessageType.TRAIN)
+            later = [] if self.simulated else self.grid.push_messages([hello])
+            for awaited in filter(None, (message_id, *later)):
+                self._unanswered[awaited] = (turn.client, time.monotonic())
         for turn in outcome.turns:
             if turn.epsilon is not None:
                 self.progress.epsilons[turn.client.id] = turn.epsilon

@@ -130,13 +130,7 @@ class Run:
         if kind == MessageType.TRAIN:
             outcome.lost |= self._absent
         if outcome.models or kind != MessageType.TRAIN:
-            for reason in dict.fromkeys(outcome.lost.values()):
-                who = ", ".join(
-                    str(client) for client, why in outcome.lost.items() if why == reason
-                )
-                log(
-                    logging.WARNING, "Round %d: client %s did not %s. %s", number, who, kind, reason
-                )
+            _warn_of(outcome.lost, f"Round {number}", kind)
         return outcome
 
     def _too_few(self, number: int, count: int, outcome: Outcome) -> str:
@@ -164,6 +158,12 @@ class Run:
         progress.aggregator, progress.strategy = strategy.aggregator.state(), strategy.state
         progress.generators = HOST.state()
         progress.save(self.folder)
+
+
+def _warn_of(lost: dict[int, str], when: str, kind: str) -> None:
+    for reason in dict.fromkeys(lost.values()):
+        who = ", ".join(str(client) for client, why in lost.items() if why == reason)
+        log(logging.WARNING, "%s: client %s did not %s. %s", when, who, kind, reason)
 
 
 @contextmanager
