@@ -64,7 +64,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     if arguments.nodes < 1:
         parser.error("--nodes must be 1 or more")
-    for name in {"SIGTERM", "SIGHUP"} & set(dir(signal)):  # Shut down on these as on Ctrl-C.
+    for name in {"SIGINT", "SIGTERM", "SIGHUP"} & set(dir(signal)):  # Shut down on any of these.
         signal.signal(getattr(signal, name), signal.default_int_handler)
     try:
         completed = train(arguments.nodes, overrides(arguments.run_config))
