@@ -5,12 +5,14 @@ from paper import finals, over_seeds, percent, running
 from flwr_split.report.canvas import COLOURS, add_legend, new_figure
 
 BASELINES = ("Split learning", "Split learning, compact")
+COSTS = ("bytes", "simulated_seconds")
+LOWER_TARGET = 0.9  # FedAvg is slow to reach the comparison's own.
 
 
-def to_target(variant, cost: str) -> list[float] | None:
-    """Return each seed's cost of reaching the target, if all reached it."""
-    reached = variant.reached(results.metric, results.target)
-    return [row[cost] for row in reached] if len(reached) == len(variant.runs) else None
+def to_target(variant, cost: str) -> dict[int, float]:
+    """Return each seed's cost of reaching the target, or nothing unless all reached it."""
+    reached = {run.seed: run.reaching(results.metric, results.target) for run in variant.runs}
+    return {seed: row[cost] for seed, row in reached.items()} if all(reached.values()) else {}
 
 
 def saving(variant, baseline) -> str:
@@ -18,29 +20,29 @@ def saving(variant, baseline) -> str:
     ours, theirs = (to_target(v, "simulated_seconds") for v in (variant, baseline))
     if not (ours and theirs) or variant is baseline:
         return ""
-    return percent(1 - a / b for a, b in zip(ours, theirs, strict=True))
+    return percent(1 - ours[seed] / theirs[seed] for seed in ours.keys() & theirs.keys())
 
 
-def rounds_to(variant, targets: list[float]) -> str:
-    """Return the round in which each seed reached its target."""
+def rounds_to(variant, target: float) -> str:
+    """Return the round in which each seed reached an accuracy."""
     cells = []
-    for run, target in zip(variant.runs, targets, strict=True):
+    for run in variant.runs:
         found = run.reaching(results.metric, target)
         cells.append(str(found["round"]) if found else f"> {len(run.rounds)}")
     return ", ".join(cells)
 
 
 def tabulate() -> None:
-    """Tabulate the rounds to the target and to FedAvg's last accuracy, and then the delays."""
+    """Tabulate the rounds to both targets, and then the delays."""
     goal = f"{results.target:.0%}"
-    targets = [results.target] * len(paper.options.seeds), finals(results["FedAvg"], "accuracy")
+    targets = results.target, LOWER_TARGET
     by_round, by_time = [], []
     for variant in results.variants:
         last = len(variant.runs[0].rounds), percent(finals(variant, "accuracy"))
         by_round.append([variant.name, *last, *(rounds_to(variant, each) for each in targets)])
-        costs = (over_seeds(k, to_target(variant, k) or []) for k in ("bytes", "simulated_seconds"))
+        costs = (over_seeds(key, to_target(variant, key).values()) for key in COSTS)
         by_time.append([variant.name, *costs, *(saving(variant, results[n]) for n in BASELINES)])
-    header = ["Method", "Rounds", "Accuracy (%)", f"Round at {goal}", "Round at FedAvg's last"]
+    header = ["Method", "Rounds", "Accuracy (%)", f"Round at {goal}", f"At {LOWER_TARGET:.0%}"]
     paper.table("Rounds", header, by_round)
     savings = [f"Less than {name.lower()} (%)" for name in BASELINES]
     paper.table(f"To {goal} accuracy", ["Method", "Traffic", "Delay", *savings], by_time)
