@@ -17,7 +17,7 @@ from flwr_split.app.output import stored_run
 from flwr_split.app.saved import load_saved
 from flwr_split.data import load
 from flwr_split.report import scores, scores_with_intervals
-from flwr_split.report.canvas import COLOURS, new_figure
+from flwr_split.report.canvas import COLOURS, name_rows, new_figure
 from flwr_split.report.quantities import Spread, shown
 
 ATTACKS = {
@@ -92,16 +92,24 @@ def attacked(run) -> dict:
 
 
 def architectures(results) -> None:
-    """Tabulate each model's quality, size and traffic."""
-    rows = []
-    for variant in results.variants:
+    """Tabulate and plot each model's quality, size and traffic."""
+    rows, figure = [], new_figure(2.2)
+    by_auc, by_upload = figure.subplots(1, 2, sharey=True)
+    for place, variant in enumerate(results.variants):
         run = variant.runs[0]
         weights = sum(weight.nbytes for weight in load_saved(models(run)[0]).model.parameters())
         upload = run.rounds[0]["bytes_up"] / variant.settings["nodes"]
         sizes = [shown("bytes", size) for size in (weights, upload)]
         rows.append([variant.name, *quality(variant), *sizes])
+        (mean, sd), colour = Spread.of(scored(variant, "auc")), COLOURS[variant.family != "FedAvg"]
+        by_auc.errorbar(mean, place, xerr=sd, fmt="o", color=colour)
+        by_upload.barh(place, upload / 1e6, color=colour)
     header = ["Method", "Accuracy (%)", "AUC", "Model", "A site's upload in a round"]
     paper.table("Architectures", header, rows)
+    name_rows(by_auc, [variant.name.replace(" model=", ", ") for variant in results.variants])
+    by_auc.set_xlabel("AUC, held out")
+    by_upload.set_xlabel("A site's upload in a round (MB)")
+    paper.save("architectures", figure)
 
 
 def sites(results) -> None:
@@ -122,7 +130,7 @@ def sites(results) -> None:
         axes.set(xlabel="Sites", ylabel=name, xticks=counts)
         axes.grid()
     axes.set_ylim(0, 1.1 * max(means))
-    paper.save("fslearning", figure)
+    paper.save("sites", figure)
 
 
 def membership(results) -> None:
