@@ -1,7 +1,9 @@
 """A client that dies, stalls, is cut off or misbehaves costs its own turn and no more."""
 
+import gc
 import json
 import signal
+import weakref
 
 import pytest
 import torch
@@ -229,6 +231,17 @@ def test_brief_disconnections_change_nothing(kind):
         got = weights(kind(make_net(), "pool", **reach), (24, 24), loop=loop, sites=SITES[:2])
         assert relay.connections > 4
     assert_same(got, weights(kind(make_net(), "pool", **QUIET), (24, 24)))
+
+
+def test_no_turn_keeps_its_model_in_memory():
+    def loop(model, data):
+        models.append(weakref.ref(model))
+        sgd_loop(model, data)
+
+    models = []
+    run(SplitLearning(make_net(), "pool", **QUIET), SIZES, loop=loop)
+    gc.collect()
+    assert [model() for model in models] == 6 * [None]
 
 
 def test_a_round_with_too_few_turns_fails_and_leaves_the_checkpoint():

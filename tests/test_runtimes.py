@@ -95,7 +95,9 @@ def test_a_failed_run_on_ray_says_why_in_one_line_and_exits_non_zero(tmp_path, s
     done = subprocess.run(
         [*COMMAND, "--ray", "-c", settings], cwd=tmp_path, capture_output=True, text=True
     )
-    (line,) = [line for line in (done.stdout + done.stderr).splitlines() if "gsfl with" not in line]
+    statement = ("gsfl with", "Each site sends:", "  - ")
+    lines = (done.stdout + done.stderr).splitlines()
+    (line,) = [line for line in lines if not line.startswith(statement)]
     assert done.returncode == 1
     assert message in line
 

@@ -159,27 +159,28 @@ def _take_turn(ticket: Ticket, msg: Message, context: Context, call_next: Handle
     start = (ticket, site, stream, training)
     entry: dict[str, Any] = {"round": ticket.round, "turn": kind}
     site.log(event="begin", **entry)
-    with (
-        holding(HOST) if stream is HOST else stream,
-        using_threads(ticket.threads) if ticket.threads else nullcontext(),
-        # A backward pass waits on the link, which must not block autograd's shared GPU threads.
-        torch.autograd.set_multithreading_enabled(False),
-        closing(
-            NetworkTurn(*start, Invitation(**ticket.invitation))
-            if ticket.invitation
-            else LocalTurn(*start, msg.content)
-        ) as turn,
-    ):
-        msg.content[ticket.arrays_key] = turn.head
-        try:
+    turn = None
+    try:
+        with (
+            holding(HOST) if stream is HOST else stream,
+            using_threads(ticket.threads) if ticket.threads else nullcontext(),
+            # A backward pass waits on the link, which must not block autograd's shared GPU threads.
+            torch.autograd.set_multithreading_enabled(False),
+            closing(
+                NetworkTurn(*start, Invitation(**ticket.invitation))
+                if ticket.invitation
+                else LocalTurn(*start, msg.content)
+            ) as turn,
+        ):
+            msg.content[ticket.arrays_key] = turn.head
             reply = _run_handler(turn, msg, context, call_next)
             entry["records"] = _records_in(reply)
-        except BaseException as error:
-            entry["error"] = type(error).__name__
-            raise
-        finally:
-            site.log(event="end", **entry, bytes=dict(+turn.sent))
-        return reply
+            return reply
+    except BaseException as error:
+        entry["error"] = type(error).__name__
+        raise
+    finally:
+        site.log(event="end", **entry, bytes=dict(+turn.sent) if turn else {})
 
 
 def _admit(site: Site, ticket: Ticket) -> None:

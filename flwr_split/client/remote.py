@@ -179,6 +179,10 @@ class RemoteBody:
     def close(self) -> None:
         """End the turn."""
         self._link = None
+        for (
+            weight
+        ) in self.weights:  # The collector cannot see this cycle, and would keep the model.
+            weight.grad = None
 
     def _check_open(self) -> Link:
         if self._link is None:

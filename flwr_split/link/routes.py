@@ -16,9 +16,9 @@ from flwr_split.errors import ConfigError, LinkError
 from flwr_split.link.channel import start_thread
 from flwr_split.link.network import is_loopback, parse_address
 
-# Flower's own connections follow these, through gRPC. The first that is set counts.
-_PROXY_VARIABLES = ("grpc_proxy", "https_proxy", "http_proxy")
-_BYPASS_VARIABLES = ("no_grpc_proxy", "no_proxy")
+# Flower follows https_proxy and no_proxy, in either case. The first that is set counts.
+_PROXY_VARIABLES = ("grpc_proxy", "https_proxy", "HTTPS_PROXY", "http_proxy")
+_BYPASS_VARIABLES = ("no_grpc_proxy", "no_proxy", "NO_PROXY")
 _PROXY = re.compile(r"(?:http://|(?!\w+://))(?:(.*)@)?([\w.-]+|\[[\w:.]+\])(?::(\d{1,5}))?/?")
 _MAX_ANSWER_BYTES = 1 << 14
 _REFUSALS = {403: "have it allow CONNECT to that port", 407: "check its user and password"}
