@@ -66,6 +66,8 @@ def draw():
     by_round.set(xlabel="Round", ylabel="Accuracy, held out")
     by_round.locator_params(axis="x", integer=True)
     by_time.set(xlabel="Simulated time (s, logarithmic)", xscale="log")
+    by_time.xaxis.set_major_formatter("{x:,.12g}")
+    by_time.xaxis.set_minor_formatter("")
     add_legend(figure, *by_round.get_legend_handles_labels())
     return figure
 
