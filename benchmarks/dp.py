@@ -19,7 +19,6 @@ from torch.utils.data import DataLoader, TensorDataset
 from workloads import CLASSES, WORKLOADS
 
 from flwr_split.data import load
-from flwr_split.privacy import with_group_norm
 
 EPSILON, DELTA, CLIP, EPOCHS, BATCH, RATE = 2, 1e-5, 1.0, 4, 500, 1.5
 
@@ -33,11 +32,6 @@ def small() -> nn.Module:
 
     blocks = (block(3, 16), block(16, 32), block(32, 48))
     return nn.Sequential(*blocks, nn.Flatten(), nn.Linear(768, CLASSES))
-
-
-def resnet() -> nn.Module:
-    """Return ResNet-18 with GroupNorm."""
-    return with_group_norm(WORKLOADS["ResNet-18"].build())
 
 
 def by_opacus(model: nn.Module, data: TensorDataset, size: int, epochs: int, **how: str) -> float:
@@ -98,9 +92,8 @@ def accuracy(path: str, runs: int) -> None:
 def step() -> None:
     """Print the milliseconds of a step. Ours include loading and each turn's set-up."""
     cases = {
-        "small CNN": (small, "dp:small", "0", WORKLOADS["reference"], 128, 40),
-        "lenet3d": (WORKLOADS["3D CNN"].build, "lenet3d", "block1", WORKLOADS["3D CNN"], 32, 12),
-        "ResNet-18": (resnet, "dp:resnet", "block1", WORKLOADS["ResNet-18"], 32, 4),
+        "small CNN": (small, "dp:small", "0", WORKLOADS["reference"], BATCH, 20),
+        "lenet3d": (WORKLOADS["3D CNN"].build, "lenet3d", "block1", WORKLOADS["3D CNN"], 32, 8),
     }
     for name, (build, model, cut, workload, size, steps) in cases.items():
         with tempfile.TemporaryDirectory() as folder:
@@ -110,7 +103,7 @@ def step() -> None:
         ours = statistics.mean(row["train_seconds"] for row in rounds) / steps
         data = TensorDataset(train.inputs, train.labels)
         modes = {
-            m: by_opacus(build(), data, size, 3, grad_sample_mode=m) for m in ("hooks", "ghost")
+            m: by_opacus(build(), data, size, 2, grad_sample_mode=m) for m in ("hooks", "ghost")
         }
         theirs = ", ".join(f"{mode} {1e3 * seconds:.1f}" for mode, seconds in modes.items())
         ratio = ours / min(modes.values())

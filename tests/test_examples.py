@@ -40,6 +40,7 @@ def test_the_split_app_gives_the_weights_of_the_fedavg_app(tmp_path):
 
 
 @pytest.mark.processes
+@pytest.mark.slow
 def test_lora_on_supernodes_learns_and_saves_an_adapter(tmp_path):
     base, text = tmp_path / "base", tmp_path / "text.txt"
     llama(vocab_size=384, tie_word_embeddings=True, initializer_range=0.3).save_pretrained(base)

@@ -50,6 +50,7 @@ def test_scans(app, capsys):
 
 
 @pytest.mark.processes
+@pytest.mark.slow
 def test_a_supernode_saves_a_model_that_predicts(app):
     site = f"dataset='{app}/data/tables/hospital-1.csv' state-dir='{app}/site'"
     with deployment(site) as link:

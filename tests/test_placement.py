@@ -71,6 +71,7 @@ def test_bfloat16_halves_the_activations_and_learns(tmp_path):
 
 
 @pytest.mark.processes
+@pytest.mark.slow
 def test_a_run_spreads_over_the_machines_and_gpus_of_a_ray_cluster(tmp_path):
     for name in ("home", "places"):
         (tmp_path / name).mkdir()

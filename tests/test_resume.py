@@ -79,7 +79,8 @@ def test_a_library_strategy_resumes_bit_for_bit_after_a_round_that_is_undone(bui
     got, sites = train(resumed, 4, state=noisy().state_dict())
     identical(got.arrays.to_torch_state_dict(), expected.arrays.to_torch_state_dict())
     assert got.train_metrics_clientapp == expected.train_metrics_clientapp
-    assert got.evaluate_metrics_clientapp == expected.evaluate_metrics_clientapp
+    # Momentum can make BatchNorm's variance negative, and NaN equals nothing.
+    assert repr(got.evaluate_metrics_clientapp) == repr(expected.evaluate_metrics_clientapp)
     for site, expected_site in zip(sites, expected_sites, strict=True):
         identical(site, expected_site)
 

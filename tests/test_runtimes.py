@@ -50,6 +50,8 @@ def survivors(family):
     running = []
     for member in family:
         with suppress(psutil.Error):
+            if member.ppid() == os.getpid() and "multiprocessing" in str(member.cmdline()):
+                continue  # Other tests' fork server.
             if member.is_running() and member.status() != psutil.STATUS_ZOMBIE:
                 running.append(member.cmdline())
     return running

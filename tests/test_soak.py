@@ -1,6 +1,7 @@
 """200 rounds over TLS on loopback, with a fifth of the turns failing. Run with `-m slow -s`."""
 
 import gc
+import logging
 import random
 import threading
 import time
@@ -43,7 +44,7 @@ def test_a_long_run_with_failures_leaks_nothing_and_learns(tmp_path, monkeypatch
             return send(body, request, *rest, **options)
         key = (turn._ticket.round, turn.site.number)
         if key not in fates:
-            fate = dice.choices(["raise", "garble", "stall", "cut", ""], [10, 8, 2, 5, 75])[0]
+            fate = dice.choices(["raise", "garble", "stall", "cut", ""], [12, 10, 2, 5, 71])[0]
             fates[key] = [fate, dice.randrange(9)]
         fates[key][1] -= 1
         fate = fates[key][0] if fates[key][1] == -1 else ""
@@ -66,6 +67,8 @@ def test_a_long_run_with_failures_leaks_nothing_and_learns(tmp_path, monkeypatch
                 (process.memory_info().rss >> 20, threading.active_count(), process.num_fds())
             )
 
+    # pytest would keep every logged traceback, and with it the turn's model.
+    monkeypatch.setattr(logging.getLogger("flwr"), "disabled", True)
     clean = train("clean", real=False)
     monkeypatch.setattr(RemoteBody, "send", unreliable)
     monkeypatch.setattr(RunDirectory, "add_round", measuring)
@@ -76,7 +79,7 @@ def test_a_long_run_with_failures_leaks_nothing_and_learns(tmp_path, monkeypatch
     lost = sum(len(row["lost"]) for row in rows) / (ROUNDS * NODES)
     accuracies = rows[-1]["accuracy"], clean[-1]["accuracy"]
     print(f"Lost {lost:.1%}; accuracy {accuracies}; MB, threads and handles {usage}")
-    assert 0.17 < lost < 0.25
+    assert 0.19 < lost < 0.28
     assert accuracies[0] == pytest.approx(accuracies[1], abs=0.01)
     for first, last, slack in zip(usage[0], usage[-1], (40, 2, 2), strict=True):
         assert last <= first + slack

@@ -97,6 +97,8 @@ class Tape(TorchFunctionMode):
         kwargs = kwargs or {}
         if self.paused or SHAPED_LIKE.fullmatch(name := function_name(func)):
             return func(*args, **kwargs)
+        if name == "to" and len(args) == 1 and kwargs == {"memory_format": torch.channels_last}:
+            return args[0]  # Each sample's gradient takes longer in that layout.
         read = find(args[:1] if name in BORROWS or name == "to" else (args, kwargs), Tensor)
         others = [tensor for tensor in read if not self.holds(tensor)]
         if len(others) == len(read):
@@ -213,12 +215,16 @@ def _convolution(
         torch.tensor(v).expand(len(kernel)).tolist() for v in (stride, padding, dilation)
     )
     of_bias = gradient.sum((1, *range(3, gradient.dim())))
-    if groups == 1 and Products.pay(gradient[0, :, 0].numel(), weight):
+    pay = Products.pay(gradient[0, :, 0].numel(), weight)
+    if groups == 1 and (pay or len(kernel) < 3):  # A volume's patches would be large.
         patches = F.pad(inputs, [side for side in reversed(padding) for _ in range(2)])
         for dim, (size, step, gap) in enumerate(zip(kernel, stride, dilation, strict=True), 3):
             patches = patches.unfold(dim, gap * (size - 1) + 1, step)[..., ::gap]
-        patches = patches.movedim(2, 2 + len(kernel)).reshape(samples, -1, weight[0].numel())
-        return Products(gradient.movedim(2, -1).flatten(1, -2), patches), of_bias
+        last = range(-len(kernel), 0)
+        patches = patches.movedim((2, *last), tuple(range(1, 2 + len(kernel))))
+        rows = patches.reshape(samples, weight[0].numel(), -1).mT
+        products = Products(gradient.transpose(1, 2).flatten(2).mT, rows)
+        return products if pay else products.multiplied(weight), of_bias
     # Each sample is a group of one large convolution.
     backward = getattr(grad, f"conv{len(kernel)}d_weight")
     inputs, gradient = (t.transpose(0, 1).flatten(1, 2) for t in (inputs, gradient))

@@ -263,6 +263,7 @@ class SplitStrategy(FedAvg):
                 result = run.play(configs, evaluate_fn, timeout)
             finally:
                 self._run = None
+            log(logging.INFO, "Final results:\n%s", result)
             if terms.whole_at_sites:
                 self.site_models = run.engine.deliver(self.release_body, timeout)
                 log(logging.INFO, "The sites saved their models: %s", self.site_models)
