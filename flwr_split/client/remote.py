@@ -179,9 +179,8 @@ class RemoteBody:
     def close(self) -> None:
         """End the turn."""
         self._link = None
-        for (
-            weight
-        ) in self.weights:  # The collector cannot see this cycle, and would keep the model.
+        # The collector cannot see the cycle through a gradient, and would keep the model.
+        for weight in self.weights:
             weight.grad = None
 
     def _check_open(self) -> Link:
