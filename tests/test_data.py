@@ -82,6 +82,12 @@ def test_what_is_wrong_with_a_file_is_named(tmp_path, changes, message):
         load(npz(tmp_path, **changes))
 
 
+@pytest.mark.parametrize("setting", [{"size": "4"}, {"window": "0:9"}])
+def test_settings_for_files_are_refused_for_arrays(setting):
+    with pytest.raises(ConfigError, match="digits is used as it is stored"):
+        load("digits", **setting)
+
+
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")

@@ -9,7 +9,7 @@ from typing import Any
 from flwr_split.data.arrays import read_digits, read_npz
 from flwr_split.data.cells import SUFFIXES
 from flwr_split.data.dataset import Dataset, Records
-from flwr_split.data.files import Listing, read_class_folders
+from flwr_split.data.files import Files, Listing, read_class_folders
 from flwr_split.data.huggingface import read_huggingface
 from flwr_split.data.reading import Reading
 from flwr_split.data.schema import some
@@ -36,7 +36,13 @@ def read(source: str, **reading: Any) -> Records:
     with _lock:
         records = _read(source, path, path and path.stat().st_mtime_ns, how)
         records.reading = how
-        return records
+    if (how.size or how.window) and not isinstance(records.inputs, Files):
+        key = "size" if how.size else "window"
+        raise ConfigError(
+            f"{key} is for image and NIfTI files, and {records.source} is used as it is stored: "
+            f"remove {key}."
+        )
+    return records
 
 
 def locate(source: str) -> Path | None:
