@@ -43,7 +43,8 @@ class Finding:
     def as_dict(self) -> dict[str, Any]:
         """Return the finding as plain numbers, for JSON."""
         scores = {name: estimate._asdict() for name, estimate in self.scores.items()}
-        return {"flagged": self.flagged, "records": self.records, "scores": scores}
+        about = {"flagged": self.flagged, "records": self.records, "aside": list(self.aside)}
+        return about | {"scores": scores}
 
 
 def estimate(
