@@ -1,6 +1,6 @@
 """Holds the simulated clock against real runs, and measures the planner.
 
-python benchmarks/clock.py [proxy] [planner] [grouping] [overhead]     (default: proxy)
+python benchmarks/clock.py [proxy] [planner] [grouping] [plans] [overhead]     (default: proxy)
 """
 
 import argparse
@@ -31,6 +31,7 @@ from flwr_split.nn import MODELS
 
 MEGABITS, ROUND_TRIP, STEPS, SEEDS = 20, 0.04, 8, 10
 SHAPE, CLASSES = (3, 32, 32), 43
+SPREADS = {"log-even": np.geomspace(0.1, 1, 30), "a fifth slow": np.repeat([0.1, 1], [6, 24])}
 METHODS = {  # With their nodes and settings.
     "split-learning": (2, {}),
     "gsfl": (4, {"groups": 2}),
@@ -99,30 +100,51 @@ def planner() -> None:
 def grouping() -> None:
     """Time saved against random groups with equal shares: 30 clients, speeds spread tenfold."""
     cost = Costs(MODELS["cnn"](SHAPE, CLASSES), torch.rand(BATCH, *SHAPE)).of("block1", None)
-    spreads = {"log-even": np.geomspace(0.1, 1, 30), "a fifth slow": np.repeat([0.1, 1], [6, 24])}
     for preset, spread, data, count in itertools.product(
-        ("4g", "wifi", "cell"), spreads, ("equal", "unequal"), (6, 10)
+        ("4g", "wifi", "cell"), SPREADS, ("equal", "unequal"), (6, 10)
     ):
         gains = []
         for seed in range(SEEDS):
             draw = np.random.default_rng(seed)
-            speeds, base = draw.permutation(spreads[spread]), PRESETS[preset]
-            keys = base.keys() & {"client-gflops", "uplink-mbps", "downlink-mbps"}
-            network = load_network(base | {key: (base[key] * speeds).tolist() for key in keys})
+            network = _slowed(preset, draw.permutation(SPREADS[spread]))
             sizes = draw.multinomial(9600, draw.dirichlet([2] * 30))
             sizes = [320] * 30 if data == "equal" else sizes.tolist()
             turns = [foreseen_turn(i, cost, n, BATCH, "none", False) for i, n in enumerate(sizes)]
             devices = {client: network.device(client, seed) for client in range(30)}
             arranger = Arranger(dict(enumerate(map(Load.of, turns))), devices, network.server_flop)
             groups, shares, _ = arranger.arrange(count, "speed")
-            order = random.Random(seed).sample(range(30), 30)
-            chance = _round(turns, network, seed, [order[i::count] for i in range(count)])
+            chance = _round(turns, network, seed, _random_groups(count, seed))
             planned = (_round(turns, network, seed, groups, own) for own in (shares, None))
             gains.append([1 - seconds / chance for seconds in planned])
         both, alone = zip(*gains, strict=True)
         print(
             f"  {preset:5}{spread:13}{data:8}{count:3} groups: {mean(both):4.0%} "
             f"({min(both):.0%} to {max(both):.0%}); without shares {mean(alone):.0%}",
+            flush=True,
+        )
+
+
+def plans() -> None:
+    """The same for whole plans, which choose the cut too: log-even, equal data, 6 groups."""
+    model, batch = MODELS["cnn"](SHAPE, CLASSES), torch.rand(BATCH, *SHAPE)
+    for preset in ("4g", "wifi", "cell"):
+        gains = []
+        for seed in range(SEEDS):
+            network = _slowed(preset, np.random.default_rng(seed).permutation(SPREADS["log-even"]))
+            made = Planner(model, batch, [320] * 30, network, codec="none", groups=6, seed=seed)
+            best, chance = made.best(), _random_groups(6, seed)
+            planned, default = (
+                [made.turn(choice, client) for client in range(30)]
+                for choice in (best.choice, best.choice._replace(cut="block1"))
+            )
+            seconds = _round(planned, network, seed, *best.arrangement[:2])
+            gains.append(
+                [1 - seconds / _round(t, network, seed, chance) for t in (default, planned)]
+            )
+        default, same = zip(*gains, strict=True)
+        print(
+            f"  {preset:5}{mean(default):4.0%} ({min(default):.0%} to {max(default):.0%}) against "
+            f"the default cut, {mean(same):.0%} against its own",
             flush=True,
         )
 
@@ -140,6 +162,17 @@ def overhead() -> None:
         print(f"  {clients} lane(s) of {steps} steps: {1e6 * each:.0f} microseconds a step")
 
 
+def _slowed(preset, speeds):
+    base = PRESETS[preset]
+    keys = base.keys() & {"client-gflops", "uplink-mbps", "downlink-mbps"}
+    return load_network(base | {key: (base[key] * speeds).tolist() for key in keys})
+
+
+def _random_groups(count, seed) -> list[list[int]]:
+    order = random.Random(seed).sample(range(30), 30)
+    return [order[i::count] for i in range(count)]
+
+
 def _round(turns, network, seed, groups, shares=None) -> float:
     tracks = [
         Track([turns[client] for client in group], "turn", share, share)
@@ -150,7 +183,7 @@ def _round(turns, network, seed, groups, shares=None) -> float:
 
 
 if __name__ == "__main__":
-    cases = {case.__name__: case for case in (proxy, planner, grouping, overhead)}
+    cases = {case.__name__: case for case in (proxy, planner, grouping, plans, overhead)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=["proxy"], metavar="|".join(cases))
     for name in parser.parse_args().cases:
