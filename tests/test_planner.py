@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 import torch
 from harness import run
-from runs import run_here
 from torch import nn
 
 from flwr_split.cli import plan
@@ -22,6 +21,7 @@ from flwr_split.network.grouping import Arranger
 from flwr_split.network.loads import Load, foreseen_turn
 from flwr_split.nn import MODELS
 from flwr_split.strategies import GSFL, SplitLearning
+from runs import run_here
 
 BATCH = torch.zeros(8, 3, 8, 8).double()
 SLOW_CLIENTS = {"preset": "lan", "client-gflops": 1e-3}
@@ -132,6 +132,19 @@ def test_a_plan_foretells_a_run(tail):
     assert sorted(lanes) == [["0"], ["1", "2", "3"]]
 
 
+def test_a_plan_foretells_a_run_with_the_loss_on_the_server(tmp_path):
+    settings = "model=mlp groups=2 network=4g local-steps=5 loss-on=server"
+    _, [metrics] = run_here(tmp_path, settings)
+    model, batch = MODELS["mlp"]((1, 8, 8), 10), torch.zeros(32, 1, 8, 8)
+    kept = {"cut": "block1", "codec": "none", "groups": 2, "grouping": "order"}
+    there, here = (
+        Planner(model, batch, [160] * 4, "4g", loss_on=side, **kept).best().seconds
+        for side in ("server", "client")
+    )
+    assert there == pytest.approx(metrics["simulated_seconds"], rel=0.02)
+    assert here > 1.5 * there
+
+
 def test_auto_follows_the_network_and_the_memory_but_is_never_invertible():
     def cut(network, asked="auto"):
         return SplitLearning(make(), asked, example=BATCH, network=network).setup.terms.cut
@@ -200,6 +213,8 @@ def test_the_command_ranks_what_is_not_kept(capsys):
         ("--clients 0", "give 1 to"),
         ("--groups 11", "10 clients cannot form 11 groups"),
         ("--grouping best", "use order or speed"),
+        ("--loss-on site", "use client or server"),
+        ("--loss-on server --tail out", "leave the loss there"),
         ("--codec zip", "no codec 'zip'"),
         ("--cut nowhere", "no submodule 'nowhere'"),
         ("--client-memory nan", "give more than 0"),

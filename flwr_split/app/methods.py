@@ -117,7 +117,7 @@ def planned_cut(config: RunConfig, model: nn.Module, task: Task, nodes: int) -> 
     whole = math.ceil(task.samples / nodes * share) * config.local_epochs
     samples = config.local_steps * config.batch_size or whole or AutoCut.samples
     return auto_cut(
-        AutoCut(clients, groups, samples, config.client_memory or None),
+        AutoCut(clients, groups, samples, config.client_memory or None, config.loss_on),
         model,
         torch.zeros(config.batch_size, *task.shape),
         Terms(None, config.tail or None, encrypt=config.encrypt or None),

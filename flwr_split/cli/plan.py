@@ -16,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add_model_arguments(parser)
     add("--tail", help="the first submodule of the tail (default: none)")
+    add("--loss-on", default="client", help="server sends the labels (default: client)")
     add("--network", default="wifi", help="lan, wifi, 4g, cell or a TOML file (default: wifi)")
     add("--clients", type=int, metavar="N", help=f"(default: as --samples lists, or {_CLIENTS})")
     add(
@@ -46,7 +47,7 @@ def execute(arguments: argparse.Namespace) -> int:
     if not len(sizes) <= clients <= _MOST_CLIENTS:
         raise ConfigError(f"--clients {clients} is wrong: give {len(sizes)} to {_MOST_CLIENTS}.")
     network = load_network(arguments.network)
-    names = ("tail", "cut", "codec", "groups", "grouping", "client_memory", "seed")
+    names = ("tail", "loss_on", "cut", "codec", "groups", "grouping", "client_memory", "seed")
     planner = Planner(
         *model_and_example(arguments),
         [sizes[client % len(sizes)] for client in range(clients)],

@@ -10,7 +10,7 @@ from flwr_split.link import Packer, encode
 from flwr_split.link.meter import bytes_in
 from flwr_split.network.scripts import Act, Action, Entry, Script, actions_of
 
-_HEADER_BYTES = 110
+_HEADER_BYTES, _LABEL_BYTES = 110, 8
 
 
 class Load(NamedTuple):
@@ -48,21 +48,29 @@ class Load(NamedTuple):
 
 
 def foreseen_turn(
-    client: int, cost: Cost, samples: int, batch_size: int, codec: str, has_tail: bool
+    client: int,
+    cost: Cost,
+    samples: int,
+    batch_size: int,
+    codec: str,
+    has_tail: bool,
+    loss_on: str = "client",
 ) -> Script:
-    """Return the script of an ordinary loop, with the loss on the client."""
+    """Return the script of a loop that waits for each reply."""
     sizes = [size * kept for size, kept in zip(cost.traffic, _kept(codec, has_tail), strict=True)]
 
     def step(count: int) -> list[Action]:
         forward, results, backward, gradients = (count * size + _HEADER_BYTES for size in sizes)
-        entries = [
-            Entry(Act.HEAD, count),
+        middle = [
             *[Entry(Act.FORWARD, count, forward, results), Entry(Act.WAIT)] * any(sizes),
             Entry(Act.TAIL, count),
             Entry(Act.TAIL_BACK, count),
             *[Entry(Act.BACKWARD, count, backward, gradients), Entry(Act.WAIT)] * any(sizes),
-            Entry(Act.HEAD_BACK, count),
         ]
+        if loss_on == "server" and any(sizes):
+            labelled = forward + count * _LABEL_BYTES + _HEADER_BYTES
+            middle = [Entry(Act.BOTH, count, labelled, gradients), Entry(Act.WAIT)]
+        entries = [Entry(Act.HEAD, count), *middle, Entry(Act.HEAD_BACK, count)]
         return actions_of(entries, cost.work) if count else []
 
     whole, rest = divmod(samples, batch_size)

@@ -60,12 +60,15 @@ class AutoCut:
         What a client trains on in a turn, over all its epochs.
     client_memory : float, optional
         The most megabytes that a client may need, for batches like the strategy's `example`.
+    loss_on : str
+        "server" if the clients' loop sends the labels.
     """
 
     clients: int = 16
     groups: int = 4
     samples: int = 1000
     client_memory: float | None = None
+    loss_on: str = "client"
 
 
 class Planner:
@@ -83,6 +86,8 @@ class Planner:
         As for a strategy.
     tail : str, optional
         The first submodule of the tail.
+    loss_on : str
+        "client", or "server" for a loop that sends the labels and has half the round trips.
     cut, codec, groups, grouping : optional
         Those that are given are kept. Otherwise no cut is taken that a site would refuse as
         exactly invertible.
@@ -100,6 +105,7 @@ class Planner:
         network: NetworkLike,
         *,
         tail: str | None = None,
+        loss_on: str = "client",
         cut: str | None = None,
         codec: str | None = None,
         groups: int | None = None,
@@ -107,7 +113,8 @@ class Planner:
         client_memory: float | None = None,
         seed: int = 0,
     ) -> None:
-        self.samples, self.tail, self._keeps_cut = list(map(int, samples)), tail, bool(cut)
+        self.samples, self.tail, self.loss_on = list(map(int, samples)), tail, loss_on
+        self._keeps_cut = bool(cut)
         self._check(groups, client_memory)
         self.network = load_network(network)
         self.cuts = Cuts(model, example, tail, cut)
@@ -155,7 +162,7 @@ class Planner:
 
     def _turn(self, cut: str | None, codec: str, samples: int) -> Script:
         cost, size = self._cost(cut), self.cuts.batch_size
-        return foreseen_turn(0, cost, samples, size, codec, bool(self.tail))
+        return foreseen_turn(0, cost, samples, size, codec, bool(self.tail), self.loss_on)
 
     def _check(self, groups: int | None, memory: float | None) -> None:
         count = len(self.samples)
@@ -165,6 +172,10 @@ class Planner:
             raise ConfigError(f"{count} clients cannot form {groups} groups: give 1 to {count}.")
         if memory is not None and not memory > 0:
             raise ConfigError(f"A client memory of {memory} MB holds nothing: give more than 0.")
+        if self.loss_on not in ("client", "server"):
+            raise ConfigError(f"The loss cannot be on {self.loss_on!r}: use client or server.")
+        if self.loss_on == "server" and self.tail:
+            raise ConfigError("A tail keeps the labels on the client: leave the loss there too.")
 
     def _allowed(self, choices: Iterable[Choice], count: int) -> list[Choice]:
         """Return the best by estimate, of cuts that differ. Only those are tried for inversion."""

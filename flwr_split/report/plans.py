@@ -28,7 +28,7 @@ def describe_plans(planner: Planner, network: str) -> str:
             rows += [("",) * 4, (f"by {setting}", "", "", "")]
             rows += [row(f"  {getattr(plan.choice, setting)}", plan) for plan in plans]
     settings = {"strategy": "gsfl", **best.choice._asdict(), "tail": planner.tail}
-    settings["network"] = network
+    settings |= {"loss-on": "server" * (planner.loss_on == "server"), "network": network}
     words = shlex.join(f"{key}={value}" for key, value in settings.items() if value)
     notes = [f"The fastest plan: {words}", *_groups_of(best, len(samples))]
     if fedavg.memory > planner.limit:

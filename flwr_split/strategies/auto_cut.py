@@ -37,6 +37,7 @@ def auto_cut(
         [about.samples] * about.clients,
         "wifi" if network is None else network,
         tail=terms.tail,
+        loss_on=about.loss_on,
         codec=codec,
         groups=min(about.groups, about.clients),
         grouping="order",
