@@ -69,7 +69,7 @@ def test_means_and_costs_to_the_target_match_a_case_by_hand(tmp_path):
     assert not results.finished
     assert results["=1+1"].final("accuracy") == pytest.approx((0.8, 0.1))
     assert target_table(results)[1] == [
-        *("=1+1", "2 of 4", "2.0 ± 1.4", "2.00 ± 1.41 kB", "4.00 ± 2.83 s")
+        *("=1+1", "2 of 4", "2.0 ± 1.4", "2.0 ± 1.4 kB", "4.0 ± 2.8 s")
     ]
     (summary,) = csv.DictReader(io.StringIO(summary_csv(results)))
     assert (summary["finished"], summary["bytes_to_target_mean"]) == ("3", "2000.0")
@@ -90,6 +90,7 @@ def test_an_error_is_reached_from_above(tmp_path):
 
 def test_numbers_get_units_that_suit_them():
     assert shown("bytes", Spread(1.25e9, 3e7)) == "1.25 ± 0.03 GB"
+    assert shown("rmsle", Spread(0.009504, 0.00589)) == "0.0095 ± 0.0059"
     times = [shown("simulated_seconds", s) for s in (0, 0.004, 90, 600, 36_000)]
     assert times == ["0.00 s", "4.00 ms", "90.0 s", "10.0 min", "10.0 h"]
 

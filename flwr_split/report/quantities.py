@@ -71,10 +71,17 @@ def shown(quantity: str, value: Spread | float | None) -> str:
     mean, sd = value if isinstance(value, Spread) else (value, None)
     factor, unit = unit_of(quantity, mean)
     figures = 4 if quantity in OF_QUANTITIES else 3
-    places = max(0, figures - 1 - math.floor(math.log10(abs(mean / factor) or 1)))
+    places = _places(mean / factor, figures)
+    if sd:
+        places = min(places, _places(sd / factor, 2))
     if quantity in OF_CLASSES:
         places = 3
     elif quantity == "round" or unit == "B":
         places = int(bool(sd) or mean % 1 > 0)
     numbers = [mean, sd] if sd and round(sd / factor, places) else [mean]
     return f"{' ± '.join(f'{number / factor:,.{places}f}' for number in numbers)} {unit}".strip()
+
+
+def _places(number: float, figures: int) -> int:
+    """Return the decimal places that show a number with so many significant figures."""
+    return max(0, figures - 1 - math.floor(math.log10(abs(number) or 1)))
