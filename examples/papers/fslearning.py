@@ -17,7 +17,7 @@ from flwr_split.app.output import stored_run
 from flwr_split.app.saved import load_saved
 from flwr_split.data import load
 from flwr_split.report import scores, scores_with_intervals
-from flwr_split.report.canvas import COLOURS, name_rows, new_figure
+from flwr_split.report.canvas import COLOURS, add_legend, name_rows, new_figure
 from flwr_split.report.quantities import Spread, shown
 
 ATTACKS = {
@@ -112,24 +112,27 @@ def architectures(results) -> None:
     paper.save("architectures", figure)
 
 
-def sites(results) -> None:
+def sites(experiments: dict) -> None:
     """Tabulate and plot quality and time against the number of sites."""
-    counts = [variant.settings["nodes"] for variant in results.variants]
-    aucs = [scored(variant, "auc") for variant in results.variants]
-    times = [finals(variant, "simulated_seconds") for variant in results.variants]
-    rows = [
-        [count, *quality(variant), over_seeds("seconds", seconds)]
-        for count, variant, seconds in zip(counts, results.variants, times, strict=True)
-    ]
-    paper.table("Sites", ["Sites", "Accuracy (%)", "AUC", "Simulated time"], rows)
-    figure = new_figure(2.5)
-    series = {"AUC, held out": aucs, "Simulated time (s)": times}
-    for axes, (name, values) in zip(figure.subplots(1, 2), series.items(), strict=True):
-        means, sds = zip(*((s.mean, s.sd or 0) for s in map(Spread.of, values)), strict=True)
-        axes.errorbar(counts, means, sds, marker=".", color=COLOURS[0], capsize=3)
+    rows, figure = [], new_figure(2.8)
+    panels = figure.subplots(1, 2)
+    for colour, (name, results) in zip(COLOURS, experiments.items(), strict=False):
+        counts = [variant.settings["nodes"] for variant in results.variants]
+        aucs = [scored(variant, "auc") for variant in results.variants]
+        times = [finals(variant, "simulated_seconds") for variant in results.variants]
+        rows += [
+            [name, count, *quality(variant), over_seeds("seconds", seconds)]
+            for count, variant, seconds in zip(counts, results.variants, times, strict=True)
+        ]
+        for axes, values in zip(panels, (aucs, times), strict=True):
+            means, sds = zip(*((s.mean, s.sd or 0) for s in map(Spread.of, values)), strict=True)
+            axes.errorbar(counts, means, sds, marker=".", color=colour, capsize=3, label=name)
+    paper.table("Sites", ["Data", "Sites", "Accuracy (%)", "AUC", "Simulated time"], rows)
+    for axes, name in zip(panels, ("AUC, held out", "Simulated time (s)"), strict=True):
         axes.set(xlabel="Sites", ylabel=name, xticks=counts)
         axes.grid()
-    axes.set_ylim(0, 1.1 * max(means))
+    panels[1].set_ylim(bottom=0)
+    add_legend(figure, *panels[0].get_legend_handles_labels())
     paper.save("sites", figure)
 
 
@@ -169,8 +172,11 @@ with running("fslearning", __doc__, volumes="labelled volumes, such as adrenal3d
     data = paper.reduced(paper.options.volumes, side=16)
     held_out = load(data).test
     architectures(paper.compare("fslearning-models", data, longer=5))
-    sites(paper.compare("fslearning-sites", data, longer=5, model="resnet3d-tensor"))
-    protected = paper.compare("fslearning-privacy", data, longer=5)
+    full, tenths = {"longer": 5, "model": "resnet3d-tensor"}, paper.divided(data, 10)
+    divided = paper.compare("fslearning-sites", data, **full)
+    growing = paper.compare("fslearning-sites", tenths, into="fslearning-tenths", **full)
+    sites({"The sites divide all data": divided, "Each site brings a tenth": growing})
+    protected = paper.compare("fslearning-privacy", data, **full)
     membership(protected)
     fewest = protected.variants[0].settings["nodes"]
     smallest = [variant for variant in protected.variants if variant.settings["nodes"] == fewest]

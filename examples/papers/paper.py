@@ -13,6 +13,7 @@ import torch
 
 from flwr_split import files
 from flwr_split.app.comparing import compare
+from flwr_split.app.config import PARTITION_ID
 from flwr_split.cli.run import add_settings, overrides
 from flwr_split.data import load
 from flwr_split.errors import SplitError
@@ -56,12 +57,21 @@ class Paper:
                 inputs = torch.nn.functional.interpolate(inputs, side, mode="area")
             arrays[f"{name}_images"] = inputs.movedim(1, -1).squeeze(-1).mul(255).round().byte()
             arrays[f"{name}_labels"] = (relabel(labels) if relabel else labels).long()[:, None]
-        np.savez(content := io.BytesIO(), **arrays)
-        files.write(path, content.getvalue())
+        _save(path, arrays)
         return str(path)
 
-    def compare(self, name: str, dataset: str, longer: int = 1, **full) -> Results:
-        """Run what the comparison in a TOML file lacks.
+    def divided(self, source: str, count: int) -> str:
+        """Save a file for each site, with its part of the training samples and all test ones."""
+        pattern = str(self.folder / f"{Path(source).stem}-{PARTITION_ID}.npz")
+        with np.load(source) as file:
+            arrays = dict(file)
+        for site in range(count):
+            own = {key: rows[site::count] for key, rows in arrays.items() if "train" in key}
+            _save(Path(pattern.replace(PARTITION_ID, str(site))), arrays | own)
+        return pattern
+
+    def compare(self, name: str, dataset: str, longer: int = 1, into: str = "", **full) -> Results:
+        """Run what the comparison in a TOML file lacks, in a folder of its name or `into` another.
 
         `--full` makes its runs `longer` by a factor, and adds the settings in `full`.
         """
@@ -74,7 +84,7 @@ class Paper:
                     table["num-server-rounds"] *= longer
         results = compare(
             description | {"seeds": self.options.seeds},
-            self.folder / name,
+            self.folder / (into or name),
             settings | overrides(self.options.run_config),
             jobs=self.options.jobs,
             report=False,
@@ -95,6 +105,11 @@ class Paper:
         """Write a figure as PNG and PDF."""
         for kind, content in render(figure).items():
             files.write(self.folder / f"{name}.{kind}", content)
+
+
+def _save(path: Path, arrays: dict) -> None:
+    np.savez(content := io.BytesIO(), **arrays)
+    files.write(path, content.getvalue())
 
 
 @contextmanager
