@@ -56,6 +56,8 @@ def load_subject(
     if "model" in settings:
         raise ConfigError("An audit is of the model that was saved: remove the setting model.")
     path, site = _find_model(run, site)
+    if nodes and site is None:
+        raise ConfigError("--nodes serves to find one site's records: give --site too.")
     model, saved, task = load_saved(path)
     folder = path.parent.parent if path.parent.name == "sites" else path.parent
     stated = _run_config(folder / "config.toml") | saved | dict(settings)
@@ -211,8 +213,10 @@ def _read(config: RunConfig, task: Task, site: int | None) -> Dataset:
 
 
 def _count_sites(folder: Path) -> int:
-    """Return the number of sites that evaluated the run."""
+    """Return a simulation's number of nodes, or that of the real sites that evaluated."""
     try:
+        if nodes := json.loads((folder / "run.json").read_bytes()).get("nodes"):
+            return int(nodes)
         names = json.loads((folder / "evaluation.json").read_text(encoding="utf-8"))
         return 1 + max(int(name.removeprefix("site ")) for name in names)
     except (OSError, ValueError):
