@@ -88,6 +88,18 @@ def test_settings_for_files_are_refused_for_arrays(setting):
         load("digits", **setting)
 
 
+@pytest.mark.parametrize("key", ["target", "group", "ignore"])
+def test_settings_for_tables_are_refused_for_arrays(tmp_path, key):
+    for source in ("digits", npz(tmp_path)):
+        with pytest.raises(ConfigError, match=f"{key}='ldl' names a column"):
+            load(source, **{key: "ldl"})
+
+
+def test_the_groups_of_arrays_can_be_turned_off(tmp_path):
+    source = npz(tmp_path, train_groups=np.zeros(len(LABELS), int))
+    assert load(source, group="none").records.groups is None
+
+
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")

@@ -20,6 +20,7 @@ from flwr_split.data.schema import Cohort, Schema, clamp
 from flwr_split.errors import ConfigError, one_line, require
 
 _KINDS = ("images", "labels")
+_TRUE_OF_ARRAYS = {("target", "label"), ("group", "none")}
 
 
 class Arrays:
@@ -62,6 +63,7 @@ class _Split(NamedTuple):
 
 def read_digits(reading: Reading) -> Records:
     """Read scikit-learn's handwritten digits."""
+    _refuse_columns("digits", reading)
     reading.choose_held_out("digits", ())
     digits = require("sklearn.datasets", "data").load_digits()
     inputs = Arrays("digits", digits.images[:, None] / 16)
@@ -71,6 +73,7 @@ def read_digits(reading: Reading) -> Records:
 def read_npz(path: Path, reading: Reading) -> Records:
     """Read a file in MedMNIST's layout."""
     source, names = str(path), ["train"]
+    _refuse_columns(source, reading)
 
     def choose(keys: list[str]) -> list[str]:
         held_out = reading.choose_held_out(source, [key.removesuffix("_images") for key in keys])
@@ -81,7 +84,7 @@ def read_npz(path: Path, reading: Reading) -> Records:
                 f"{path} has no array {missing[0]!r}, only {', '.join(keys) or 'none'}: name them "
                 "train_images, train_labels, test_images and test_labels."
             )
-        return wanted + ["train_groups"] * ("train_groups" in keys)
+        return wanted + ["train_groups"] * ("train_groups" in keys and reading.group != "none")
 
     arrays = open_npz(path, choose)
     splits = [
@@ -101,6 +104,16 @@ def read_npz(path: Path, reading: Reading) -> Records:
         codes = np.unique(groups.reshape(count), return_inverse=True)[1]
         groups = np.concatenate([codes, np.arange(count, len(inputs))])
     return Records(source, Arrays(source, inputs), labels, held_out, groups)
+
+
+def _refuse_columns(source: str, reading: Reading) -> None:
+    """Refuse the settings for a table, which most often mean that `dataset` was forgotten."""
+    for key in ("target", "group", "ignore", "keep", "categorical"):
+        if (value := getattr(reading, key)) and (key, value) not in _TRUE_OF_ARRAYS:
+            raise ConfigError(
+                f"{key}={value!r} names a column, and the dataset {source} has none: set dataset "
+                f"to your table, or remove {key}."
+            )
 
 
 def open_npz(path: Path, choose: Callable[[list[str]], Iterable[str]]) -> dict[str, NDArray[Any]]:
