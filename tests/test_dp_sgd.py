@@ -363,6 +363,14 @@ def test_a_real_sites_ledger_outlasts_runs_failures_and_renamed_files(tmp_path):
     assert spent(DPSGD(9, noise=2), "c.csv") == pytest.approx(opacus_epsilon((2, 0.2, 5)))
 
 
+def test_a_site_that_sits_out_for_its_budget_is_named(caplog):
+    dp = DPSGD(3, noise=2)
+    for count, rounds in ((1, 50), (2, 1)):  # The first run spends site 0's budget.
+        strategy = SplitFed(net(), "pool", dp=dp, min_available_nodes=1, min_train_nodes=1, **QUIET)
+        run(strategy, (33,) * count, rounds, net, sites=[{}] * count, loop=Loop())
+        assert caplog.text.count("client 0 has no privacy budget left") == count - 1
+
+
 def test_naming_a_sites_data_does_not_reset_its_ledger():
     def spend(*names):
         ledger = Ledger(Path("ledger"), names, "", 9, 1e-5)

@@ -113,6 +113,9 @@ class Engine:
         for turn in outcome.turns:
             if turn.epsilon is not None:
                 self.progress.epsilons[turn.client.id] = turn.epsilon
+        spent = ", ".join(str(turn.client.id) for turn in outcome.turns if turn.is_spent)
+        if spent and outcome.models:  # Otherwise the run ends, and says why.
+            log(logging.WARNING, "Round %d: client %s has no privacy budget left.", number, spent)
         return outcome
 
     def readable(self, trained: ArrayRecord) -> ArrayRecord:
