@@ -1,9 +1,11 @@
 """examples/hospitals, by the commands in its README."""
 
 import io
+import re
 import runpy
 import shlex
 import shutil
+import tomllib
 from pathlib import Path
 
 import pandas as pd
@@ -47,6 +49,17 @@ def test_tables(app, capsys):
 def test_scans(app, capsys):
     found, truth = follow_readme("scans", capsys), pd.read_csv("data/scans/new/labels.csv")
     assert (list(found.file), list(found.prediction)) == (list(truth.file), list(truth.diagnosis))
+
+
+def test_the_app_declares_the_keys_that_flwr_run_is_given():
+    app, *configs = (
+        tomllib.loads((EXAMPLE / f"{name}.toml").read_text())
+        for name in ("pyproject", "tables", "scans")
+    )
+    command = (EXAMPLE / "README.md").read_text().partition("\nflwr run")[2].partition("```")[0]
+    given = set(re.findall(r"([\w-]+)=", command))
+    assert "link-address" in given
+    assert given.union(*configs) <= set(app["tool"]["flwr"]["app"]["config"])
 
 
 @pytest.mark.processes
