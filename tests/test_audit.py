@@ -302,6 +302,11 @@ def test_sent_labels_and_the_spent_epsilon_are_reported(run, tmp_path):
     assert report["measures"]["label_recovery"]["scores"]["accuracy"]["low"] == 1
 
 
+def test_a_bound_that_rounds_to_one_is_called_none(run, tmp_path):
+    report = audited(run, tmp_path, "-c", "dp-epsilon=8 strategy=fedavg")
+    assert "puts no bound" in report["notes"][0]
+
+
 def test_local_dp_hides_inputs_and_labels_from_the_server(run, tmp_path):
     measures = audited(run, tmp_path, "-c", "dp-epsilon=0.1 dp-mode=local")["measures"]
     assert measures["reconstruction"]["scores"]["r2"]["value"] < 0.1

@@ -76,7 +76,7 @@ def execute(arguments: argparse.Namespace) -> int:
             0,
             f"With epsilon {subject.epsilon:.3g} and delta {config.dp_delta:g}, no attack on one "
             f"record can have a TPR above {bound:.3f} at 1% FPR."
-            if bound < 1
+            if round(bound, 3) < 1
             else f"An epsilon of {subject.epsilon:.3g} puts no bound on the TPR at 1% FPR.",
         )
     print("", *remarks, "An attack that fails proves nothing: a stronger one may not.", sep="\n")
