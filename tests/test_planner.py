@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from harness import run
+from runs import run_here
 from torch import nn
 
 from flwr_split.cli import plan
@@ -21,7 +22,6 @@ from flwr_split.network.grouping import Arranger
 from flwr_split.network.loads import Load, foreseen_turn
 from flwr_split.nn import MODELS
 from flwr_split.strategies import GSFL, SplitLearning
-from runs import run_here
 
 BATCH = torch.zeros(8, 3, 8, 8).double()
 SLOW_CLIENTS = {"preset": "lan", "client-gflops": 1e-3}
