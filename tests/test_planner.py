@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import random
+import re
 import tomllib
 from collections import OrderedDict
 
@@ -202,6 +203,18 @@ def test_the_command_ranks_what_is_not_kept(capsys):
         part in text for part in ("FedAvg", "by cut", "by codec", "groups=2", "not accuracy")
     )
     assert "by groups" not in text
+
+
+def test_the_fastest_plan_runs_as_printed_in_the_time_planned(tmp_path, capsys):
+    flags = "--input 1x8x8 --samples 128,128 --batch-size 64 --network cell --seed 3 --codec int8"
+    assert command(flags) == 0
+    text = capsys.readouterr().out
+    assert "in batches of 64x1x8x8" in text
+    settings = re.search("The fastest plan: (.*)", text)[1]
+    _, (row,) = run_here(tmp_path, f"{settings} local-steps=2", 2)
+    planned = float(re.search(r"the fastest plan +(\S+) s", text)[1])
+    assert row["simulated_seconds"] == pytest.approx(planned, rel=0.03)
+    assert all(word in settings.split() for word in ("model=mlp", "seed=3"))
 
 
 @pytest.mark.parametrize(

@@ -54,5 +54,13 @@ def execute(arguments: argparse.Namespace) -> int:
         network,
         **{name: getattr(arguments, name) for name in names},
     )
-    print(describe_plans(planner, arguments.network))
+    given = {
+        "model": arguments.model,
+        "tail": arguments.tail,
+        "loss-on": "server" * (arguments.loss_on == "server"),
+        "batch-size": planner.cuts.batch_size,
+        "network": arguments.network,
+        "seed": arguments.seed,
+    }
+    print(describe_plans(planner, given))
     return 0

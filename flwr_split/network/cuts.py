@@ -21,6 +21,7 @@ class Cuts:
         self._model, self._example, self._tail = model, example, tail
         costs = Costs(model, example)
         self.batch_size, self.unsplit = costs.samples, costs.unsplit
+        self.shape = find(arguments_of(example), Tensor)[0].shape
         found = {} if only else costs.by_cut(tail)
         if not found:
             only = only or next(iter(costs.names), "")

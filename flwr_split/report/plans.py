@@ -1,6 +1,7 @@
 """The tables of `flwr-split plan`."""
 
 import shlex
+from collections.abc import Mapping
 
 from flwr_split.network.planner import Choice, Plan, Planner
 from flwr_split.report.cuts import aligned, short
@@ -13,8 +14,11 @@ _CAUTION = (
 )
 
 
-def describe_plans(planner: Planner, network: str) -> str:
-    """Return the fastest plan and FedAvg, and each setting's ranking with the others kept."""
+def describe_plans(planner: Planner, given: Mapping[str, object]) -> str:
+    """Return the fastest plan and FedAvg, and each setting's ranking with the others kept.
+
+    `given` has the run config keys that the plan assumes, but does not choose.
+    """
     best, fedavg, samples = planner.best(), planner.fedavg(), planner.samples
 
     def row(name: object, plan: Plan) -> tuple[str, ...]:
@@ -27,8 +31,7 @@ def describe_plans(planner: Planner, network: str) -> str:
         if len(plans := planner.ranked(best, setting)) > 1:
             rows += [("",) * 4, (f"by {setting}", "", "", "")]
             rows += [row(f"  {getattr(plan.choice, setting)}", plan) for plan in plans]
-    settings = {"strategy": "gsfl", **best.choice._asdict(), "tail": planner.tail}
-    settings |= {"loss-on": "server" * (planner.loss_on == "server"), "network": network}
+    settings = {"strategy": "gsfl", **best.choice._asdict(), **given}
     words = shlex.join(f"{key}={value}" for key, value in settings.items() if value)
     notes = [f"The fastest plan: {words}", *_groups_of(best, len(samples))]
     if fedavg.memory > planner.limit:
@@ -37,7 +40,8 @@ def describe_plans(planner: Planner, network: str) -> str:
         notes.append("The server could compute the inputs exactly at this cut, which sites refuse.")
     about = (
         f"{len(samples):,} client(s) with {sum(samples):,} samples a round, in batches of "
-        f"{planner.cuts.batch_size}. Each ranking changes one setting of the fastest plan."
+        f"{'x'.join(map(str, planner.cuts.shape))}.\n"
+        "Each ranking changes one setting of the fastest plan."
     )
     return "\n".join([about, "", *aligned(rows), "", *notes, "", _CAUTION])
 
