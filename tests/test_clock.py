@@ -136,7 +136,9 @@ def test_a_file_changes_a_preset(tmp_path):
     ("text", "message"),
     [
         (None, "is no preset.*cannot be read.*use lan, wifi, 4g, cell or a file"),
-        ("uplink-mbps = fast", "is not UTF-8 TOML.*write key = number"),
+        ("uplink-mbps = fast", "is not TOML.*write key = number"),
+        ('preset = "lan"'.encode("utf-16"), "save it as UTF-8"),
+        ('preset = "cell"\n[cell]\nrtt-ms = 3', r"rtt-ms under \[cell\]: move it above"),
         ("rtt-ms = 1\nclient-gflops = 1\nserver-gflops = 1", "lacks uplink-mbps: add it"),
         ("uplink-mbps = 1", "lacks rtt-ms: add it"),
         ("uplink_mbps = 1", "unknown key 'uplink_mbps' .did you mean 'uplink-mbps'"),
@@ -154,7 +156,7 @@ def test_a_file_changes_a_preset(tmp_path):
 )
 def test_a_bad_file_is_refused_in_one_line(tmp_path, text, message):
     if text:
-        (tmp_path / "net.toml").write_text(text)
+        (tmp_path / "net.toml").write_bytes(text if isinstance(text, bytes) else text.encode())
     with pytest.raises(ConfigError, match=message) as caught:
         load_network(str(tmp_path / "net.toml"))
     assert "net.toml" in str(caught.value)

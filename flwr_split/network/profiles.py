@@ -92,8 +92,10 @@ def load_network(given: NetworkLike) -> Network:
             f"The network {str(given)!r} is no preset{did_you_mean(str(given).lower(), PRESETS)}, "
             f"and {path} cannot be read ({error.strerror}): use {', '.join(PRESETS)} or a file."
         ) from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path} has another encoding than UTF-8: save it as UTF-8.") from None
     except ValueError as error:
-        raise ConfigError(f"{path} is not UTF-8 TOML ({error}): write key = number.") from None
+        raise ConfigError(f"{path} is not TOML ({error}): write key = number.") from None
     return _parse(values, str(path))
 
 
@@ -120,6 +122,8 @@ def _problem(error: Mapping[str, Any]) -> str:
     if error["type"] == "missing":
         return f'lacks {key}: add it, or take what is missing from a preset, with preset = "wifi".'
     if error["type"] == "extra_forbidden":
+        if names[1:] and names[1].replace("-", "_") in {*Network.model_fields, "preset"}:
+            return f"has {names[1]} under [cell]: move it above that line."
         fields = Cell.model_fields if names[1:] else [*Network.model_fields, "preset"]
         keys = [name.replace("_", "-") for name in fields]
         return f"has the unknown key {key!r}{did_you_mean(key, keys)}: use {', '.join(keys)}."
