@@ -64,6 +64,34 @@ def test_lists_are_swept_unless_a_variant_or_an_override_fixes_them():
     assert {(v.config.dataset, v.config.learning_rate) for v in variants} == {("b.npz", 0.5)}
 
 
+def test_a_method_runs_once_for_all_values_of_a_key_that_it_ignores():
+    methods = ["fedavg", "split-learning", "gsfl", "my:Own"]
+    grid = {"strategy": methods, "groups": [1, 2], "codec": ["int8"]}
+    variants = Comparison.parse({"grid": grid}, {}).variants
+    assert [variant.name for variant in variants] == [
+        *("fedavg", "split-learning codec=int8"),
+        *(f"{method} groups={count} codec=int8" for method in methods[2:] for count in (1, 2)),
+    ]
+    assert variants[0].config.codec == "none"
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--strategies gsfl.toml --sweep groups 1 2", "groups cannot be swept"),
+        ("--strategies fedavg --sweep codec none int8", "codec cannot be swept"),
+        ("--sweep nodes 2 3 --nodes 4", "both swept and set"),
+        ("--sweep codec zip --sweep codec none", "no codec 'zip'"),
+        ("--strategies gsfl gsfl.toml", "Two variants are named 'gsfl'"),
+    ],
+)
+def test_no_flag_is_dropped_in_silence(tmp_path, monkeypatch, capsys, flags, message):
+    monkeypatch.chdir(tmp_path)
+    Path("gsfl.toml").write_text('groups = "auto"')
+    assert main(["compare", *flags.split()]) == 1
+    assert message in capsys.readouterr().err
+
+
 def test_a_seed_gives_all_variants_the_same_partitions_and_initial_weights(tmp_path, monkeypatch):
     parts, weights, train, start = {}, [], loops.train, SplitStrategy.start
 

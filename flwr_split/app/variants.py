@@ -18,6 +18,7 @@ _NOT_SETTINGS = {
     "resume": "it continues by itself",
 }
 _NODES = 4
+_OF_GROUPS, _OF_CUT = {"groups", "grouping"}, {"cut", "tail", "codec", "micro-batches"}
 
 
 @dataclass(frozen=True)
@@ -69,11 +70,19 @@ class Comparison:
             )
         common, grid, named = (_table(values.get(k, {}), k) for k in ("common", "grid", "variants"))
         variants: list[Variant] = []
+        used = set(overrides)
         for family, own in named.items() or [("", {})]:
             if named and not (family.strip() and family.isprintable()):
                 raise ConfigError(f"{family!r} cannot name a variant: give one line of text.")
             settings = {**common, **grid, **_table(own, f"variants.{family}"), **overrides}
-            variants += _sweep(family, settings)
+            for variant in _sweep(family, settings):
+                variants.append(variant)
+                used |= grid.keys() - own.keys() - _ignored_by(variant.config.strategy)
+        for key in (key for key in grid if key not in used):
+            raise ConfigError(
+                f"{key} cannot be swept, since every variant sets it itself or has no use for it: "
+                "remove it from a variant, or from the sweep."
+            )
         for name, same in itertools.groupby(sorted(variant.name for variant in variants)):
             if len(list(same)) > 1:
                 raise ConfigError(f"Two variants are named {name!r}: rename or remove one.")
@@ -93,18 +102,29 @@ def blaming(name: str) -> Iterator[None]:
 
 
 def _sweep(family: str, settings: dict[str, Any]) -> Iterator[Variant]:
-    """Yield a variant for each combination of the settings that are lists."""
+    """Yield a variant for each combination of the lists that its method has a use for."""
     swept = {key: value for key, value in settings.items() if isinstance(value, list | tuple)}
     for key in (key for key, values in swept.items() if not values):
         raise ConfigError(f"{key} is an empty list: give the values to compare.")
     for values in itertools.product(*swept.values()):
         chosen = dict(zip(swept, values, strict=True))
-        words = {key: f"{key}={value}" for key, value in chosen.items()}
         method = str((settings | chosen).get("strategy", RunConfig().strategy))
+        ignored = _ignored_by(method) & swept.keys()
+        if any(chosen[key] != swept[key][0] for key in ignored):
+            continue
+        words = {key: f"{key}={value}" for key, value in chosen.items() if key not in ignored}
         if not family:
             words.pop("strategy", None)
         name = " ".join([family or method, *words.values()])
-        yield Variant.parse(name, family or method, settings | chosen)
+        own = {key: value for key, value in (settings | chosen).items() if key not in ignored}
+        yield Variant.parse(name, family or method, own)
+
+
+def _ignored_by(method: str) -> set[str]:
+    """Return the keys that make no difference to a method."""
+    if method == "gsfl" or ":" in method:
+        return set()
+    return _OF_GROUPS | _OF_CUT if method in ("centralized", "fedavg") else _OF_GROUPS
 
 
 def _table(value: Any, name: str) -> Mapping[str, Any]:

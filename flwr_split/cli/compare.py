@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from collections import defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -49,6 +50,8 @@ def execute(arguments: argparse.Namespace) -> int:
     description, settings = _description(arguments), overrides(arguments.run_config)
     if arguments.nodes is not None:
         settings["nodes"] = arguments.nodes
+    for key in (key for key, *_ in arguments.sweep if key in settings):
+        raise ConfigError(f"{key} is both swept and set on the command line: remove either.")
 
     from flwr_split.app.comparing import compare
     from flwr_split.app.jobs import LOG, in_process
@@ -77,16 +80,18 @@ def _description(arguments: argparse.Namespace) -> dict[str, Any]:
     if not (arguments.file or arguments.strategies or arguments.sweep):
         raise ConfigError("There is nothing to compare: give a TOML file, --strategies or --sweep.")
     description = read_toml(arguments.file)
-    variants = {}
-    for name in arguments.strategies:
-        is_file = name.endswith(".toml")
-        variants[Path(name).stem if is_file else name] = (
-            read_toml(Path(name)) if is_file else {"strategy": name}
-        )
+    variants: dict[str, dict[str, Any]] = {}
+    grid: dict[str, list[str]] = defaultdict(list)
+    for given in arguments.strategies:
+        is_file = given.endswith(".toml")
+        name = Path(given).stem if is_file else given
+        if name in variants:
+            raise ConfigError(f"Two variants are named {name!r}: rename or remove one.")
+        variants[name] = read_toml(Path(given)) if is_file else {"strategy": given}
     for key, *values in arguments.sweep:
         if not values:
             raise ConfigError(f"--sweep {key} has no values: write `--sweep codec none compact`.")
-    grid = {key: values for key, *values in arguments.sweep}
+        grid[key] += values
     for key, added in (("variants", variants), ("grid", grid)):
         if isinstance(table := description.setdefault(key, {}), dict):
             table |= added
