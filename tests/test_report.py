@@ -14,7 +14,7 @@ from flwr_split.audit import Finding
 from flwr_split.audit.findings import Estimate
 from flwr_split.cli import main
 from flwr_split.report import load, write_report, writing
-from flwr_split.report.canvas import render, styled
+from flwr_split.report.canvas import label, render, styled
 from flwr_split.report.curves import draw_curves
 from flwr_split.report.quantities import Spread, shown
 from flwr_split.report.results import run_folder, slug
@@ -62,6 +62,19 @@ def write_comparison(path, name, *seeds):
     return load(path)
 
 
+def test_a_comparison_names_the_cuts_that_the_planner_took(tmp_path):
+    for seed, cut in enumerate(["pool", "conv2", "pool"]):
+        write_run(run_folder(tmp_path, "a", seed), [0.5], settings={"cut": cut})
+    variants = [{"name": "a", "family": "a", "settings": {"cut": "auto"}}]
+    about = {"format": 1, "seeds": [0, 1, 2], "variants": variants}
+    (tmp_path / "comparison.json").write_text(json.dumps(about))
+    assert load(tmp_path)["a"].settings["cut"] == "auto (conv2, pool)"
+
+
+def test_a_label_breaks_between_settings():
+    assert label("gsfl groups=1 codec=none learning-rate=0.1").endswith("\nlearning-rate=0.1")
+
+
 def test_means_and_costs_to_the_target_match_a_case_by_hand(tmp_path):
     results = write_comparison(
         tmp_path, "=1+1", [0.8, 0.7, 0.9], [0.5, 0.6, 0.8], [0.2, 0.5, 0.7], [0.1]
@@ -91,6 +104,7 @@ def test_an_error_is_reached_from_above(tmp_path):
 def test_numbers_get_units_that_suit_them():
     assert shown("bytes", Spread(1.25e9, 3e7)) == "1.25 ± 0.03 GB"
     assert shown("rmsle", Spread(0.009504, 0.00589)) == "0.0095 ± 0.0059"
+    assert shown("bytes", 992.0000000001) == "992 B"
     times = [shown("simulated_seconds", s) for s in (0, 0.004, 90, 600, 36_000)]
     assert times == ["0.00 s", "4.00 ms", "90.0 s", "10.0 min", "10.0 h"]
 

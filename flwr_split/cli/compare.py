@@ -71,7 +71,7 @@ def execute(arguments: argparse.Namespace) -> int:
     for variant in results.variants:
         for run in (run for run in variant.runs if run.error):
             where = f"{variant.name}, seed {run.seed}"
-            print(f"Failed: {where}: {run.error} See {run.path / LOG}", file=sys.stderr)
+            print(f"Failed: {where}: {run.error}\n  See {run.path / LOG}", file=sys.stderr)
     return int(not results.finished)
 
 

@@ -55,7 +55,7 @@ def label(text: str, width: int = 36) -> str:
     text = "".join(letter if letter.isprintable() else " " for letter in text)
     if len(text) > 3 * width - 12:  # Names differ most at their ends.
         text = f"{text[:width]}…{text[-width:]}"
-    return textwrap.fill(text, width)
+    return textwrap.fill(text, width, break_on_hyphens=False)
 
 
 def add_legend(figure: "Figure", handles: Sequence[Any], names: Sequence[str]) -> None:

@@ -77,7 +77,7 @@ def shown(quantity: str, value: Spread | float | None) -> str:
     if quantity in OF_CLASSES:
         places = 3
     elif quantity == "round" or unit == "B":
-        places = int(bool(sd) or mean % 1 > 0)
+        places = int(bool(sd) or round(mean, 1) % 1 > 0)
     numbers = [mean, sd] if sd and round(sd / factor, places) else [mean]
     return f"{' ± '.join(f'{number / factor:,.{places}f}' for number in numbers)} {unit}".strip()
 

@@ -157,9 +157,11 @@ def _variant(
     path: Path, seeds: list[int], name: str, family: str, settings: dict[str, Any]
 ) -> Variant:
     runs = [_run(run_folder(path, name, seed), seed, settings) for seed in seeds]
-    for run in (run for run in runs if run.rounds):  # A run fills in its model and its cut.
-        used = _parsed(run.path / "config.toml", tomllib.loads)
+    configs = [_parsed(run.path / "config.toml", tomllib.loads) for run in runs if run.rounds]
+    for used in configs:  # A run fills in its model and its cut.
         settings |= {key: used.get(key, "") for key, value in settings.items() if value == ""}
+    if settings.get("cut") == "auto" and (cuts := {c["cut"] for c in configs if c.get("cut")}):
+        settings["cut"] = f"auto ({', '.join(sorted(cuts))})"
     return Variant(name, family, settings, runs)
 
 
