@@ -120,6 +120,30 @@ def test_an_example_lets_code_depend_on_shapes():
     assert_same(models.Unrolled(), inputs, "embed", example=inputs[0][0])
 
 
+class Tokened(nn.Module):
+    def __init__(self, token):
+        super().__init__()
+        self.embed, self.out, self.token = nn.Linear(4, 6), nn.Linear(6, 2), token
+        self.cls = nn.Parameter(torch.randn(1, 1, 6))
+
+    def forward(self, x):
+        x = self.embed(x)
+        return self.out(torch.cat([self.token(self.cls, x), x], 1).cumsum(1))
+
+
+@pytest.mark.parametrize(
+    "token",
+    [
+        lambda cls, x: cls.expand(x.size(0), -1, -1),
+        lambda cls, x: cls + cls.new_ones(x.shape[0], 1, x.shape[2]),
+        lambda cls, x: cls + torch.randn(x.size(0), 1, 6, dtype=x.dtype, device=x.device),
+    ],
+)
+def test_sizes_that_are_listed_one_by_one_need_no_example(token):
+    inputs = [(torch.randn(n, 5, 4).double(),) for n in (3, 1, 4)]
+    assert_same(Tokened(token), inputs, "embed")
+
+
 def test_a_cut_inside_a_torch_transformer():
     layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
     encoder = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)

@@ -10,6 +10,7 @@ import functools
 import inspect
 import operator
 import random
+import re
 import sys
 import traceback
 from collections.abc import Iterator
@@ -60,6 +61,7 @@ _CONSTANTS = (
     *(NoneType, EllipsisType, int, float, complex, str, range, enum.Enum, np.generic, np.ndarray),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
 )
+_TAKE_SIZES = re.compile(r"expand|(new_)?(zeros|ones|empty)|randn?")
 _DRAWS = "draws from Python's or NumPy's random generator"
 _PLUMBING = ("flwr_split.cut.", "flwr_split.nested", "torch.overrides", "torch.nn.modules.module")
 
@@ -94,6 +96,7 @@ class Recorder(TorchFunctionMode):
         self._seen: set[CodeType] = set()
         self._paused = False
         self._asking_type = False
+        self.reading_sizes = False  # Whether torch is parsing the likes of `zeros(n, 4)`.
         self._obstacle: str | None = None
         self._generators = _python_generators()
 
@@ -297,6 +300,8 @@ class Recorder(TorchFunctionMode):
         code, by_model = frame.f_code, not frame.f_globals.get("__name__", "").startswith(_PLUMBING)
         if function is isinstance or function is hasattr:
             self._asking_type = event == "c_call" and by_model
+        elif event.startswith("c_") and _takes_sizes(function):
+            self.reading_sizes = event == "c_call"
         elif function is torch.is_grad_enabled and in_users_code(frame):
             self._note("asks whether gradients are on")
         elif event == "call" and code in _UNREPEATABLE:
@@ -325,6 +330,14 @@ def _evaluate(run: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if isinstance(error, NotImplementedError) or "meta" in str(error).lower():
             return Unknown()
         raise
+
+
+def _takes_sizes(function: Any) -> bool:
+    """Whether it is a function of torch's with sizes that are listed one by one, then keywords."""
+    name = function.__name__
+    return bool(_TAKE_SIZES.fullmatch(name)) and (
+        issubclass(type(function.__self__), Tensor) or function is getattr(torch, name, None)
+    )
 
 
 def _python_generators() -> tuple[Any, bytes, int]:

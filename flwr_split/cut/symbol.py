@@ -47,9 +47,16 @@ class Symbol:
         self._recorder.type_was_asked()
         return Symbol
 
+    @property
+    def __torch_function__(self) -> Callable[..., Any]:
+        """Lets symbols through to the recorder, by being there."""
+        if self._poses_as_int():  # Or torch would take the first size for the whole list.
+            raise AttributeError
+        return self._decline
+
     @classmethod
-    def __torch_function__(cls, *_: Any, **__: Any) -> Any:
-        return NotImplemented  # Its presence lets symbols through to the recorder.
+    def _decline(cls, *_: Any, **__: Any) -> Any:
+        return NotImplemented
 
     def __iter__(self) -> Iterator[Any]:
         frame = sys._getframe(1)
@@ -60,7 +67,12 @@ class Symbol:
         return iter([self._recorder.call("getitem", operator.getitem, (self, i)) for i in items])
 
     def __index__(self) -> int:
+        if self._poses_as_int():  # torch only checks it, and hands the recorder the symbol.
+            return 1
         raise UnfollowableError(NEEDS_VALUE)  # torch probes for this and copes, so it is not noted.
+
+    def _poses_as_int(self) -> bool:
+        return self._recorder.reading_sizes and type(self) is Symbol and self._node.is_size
 
     def _unknown(self, *_: object) -> NoReturn:
         self._recorder.give_up(NEEDS_VALUE)
