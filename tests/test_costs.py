@@ -79,6 +79,18 @@ def test_the_command_finds_inputs_and_a_tail_where_one_is_needed(capsys):
     assert "block1" in table(capsys, "cnn", "--input", "1x8x8")[1]
 
 
+def reshaping():
+    class Net(nn.Sequential):
+        def forward(self, x):
+            return self[1](self[0](x).reshape(-1, 64))
+
+    return Net(nn.Conv2d(1, 1, 1), nn.Linear(64, 2))
+
+
+def test_the_guessed_input_keeps_the_batch_size(capsys):
+    assert "32x1x8x8" in table(capsys, f"{__name__}:reshaping")[0]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -24,18 +24,22 @@ def model_and_batch(
     model = build_named(name, shape=shape or [], outputs=classes)
     if example:
         return model, call_named(example, "--example")
-    problem = "its first layer does not tell the shape"
+    problem, runs = "its first layer does not tell the shape", []
     for guess in [shape] if shape else _usual_shapes(model):
         if size * torch.Size(guess).numel() > _MOST_NUMBERS:
             raise ConfigError(f"A batch is limited to {_MOST_NUMBERS:,} numbers: lower its size.")
         try:
             with torch.no_grad():
                 trial = _batch(model, [2, *guess])
-                model.eval()(**trial) if isinstance(trial, dict) else model.eval()(trial)
+                output = model.eval()(**trial) if isinstance(trial, dict) else model.eval()(trial)
         except Exception as error:
             problem = f"{'x'.join(map(str, guess))} gives {one_line(error)}"
-        else:
-            return model, _batch(model, [size, *guess])
+        else:  # With `view(-1, n)`, a wrong shape may run too, and give more rows.
+            if not isinstance(output, Tensor) or output.shape[:1] == (2,):
+                return model, _batch(model, [size, *guess])
+            runs.append(guess)
+    if runs:
+        return model, _batch(model, [size, *runs[0]])
     raise ConfigError(f"No input fits {name} ({problem}): set --input or --example.")
 
 
