@@ -295,6 +295,15 @@ def test_wrong_settings_are_named(options, message):
         run(GSFL(make_net(), "pool", **options))
 
 
+def test_a_lane_with_a_misspelt_order_is_refused():
+    class InStep(SplitStrategy):
+        def lanes(self, server_round, clients):
+            return [Lane(clients, order="steps")]
+
+    with pytest.raises(ConfigError, match="no order 'steps'"):
+        run(InStep(make_net(), "pool"))
+
+
 def test_wrong_initial_arrays_are_named():
     with pytest.raises(ConfigError, match="disagree on the key"):
         GSFL(make_net(), "pool").start(None, ArrayRecord([np.zeros(1)]))

@@ -72,7 +72,9 @@ def check_setup(setup: Setup, model: nn.Module, aggregator: object) -> None:
 
 
 def check_lanes(lanes: list[Lane], terms: Terms) -> None:
-    """Refuse lanes that encryption does not allow."""
+    """Refuse lanes that cannot be run, or that encryption does not allow."""
+    for order in {lane.order for lane in lanes} - {"turn", "batch", "step"}:
+        raise ConfigError(f"A lane has no order {order!r}: use turn, batch or step.")
     if terms.seals_body and (len(lanes) > 1 or any(lane.order != "turn" for lane in lanes)):
         raise ConfigError(
             "An encrypted body takes one lane, turn by turn: use FSLearning, SplitLearning or "
