@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 
 import pytest
 import torch
@@ -77,6 +78,8 @@ def test_a_run_spreads_over_the_machines_and_gpus_of_a_ray_cluster(tmp_path):
         (tmp_path / name).mkdir()
     owner = SuperLink(tmp_path / "home")  # For its private environment, and to stop the cluster.
     owner.environment |= {"PLACES": str(tmp_path / "places"), "PYTHONPATH": str(TESTS)}
+    # A cluster leaves its address there, for every later Ray to join. Sockets need a short path.
+    owner.environment["RAY_TMPDIR"] = (ray_files := tempfile.TemporaryDirectory()).name
     settings = "strategy=splitfed-v1 model=placed:model num-server-rounds=2"
     try:
         script = (str(TESTS / "placed.py"), "3,5", "6,7")
@@ -88,6 +91,7 @@ def test_a_run_spreads_over_the_machines_and_gpus_of_a_ray_cluster(tmp_path):
         assert (process.returncode, cluster.poll()) == (0, None)
     finally:
         owner.stop()
+        ray_files.cleanup()
     machines, gpus = zip(*(p.name.split("-") for p in (tmp_path / "places").iterdir()), strict=True)
     assert (len(set(machines)), sorted(gpus)) == (2, ["3", "5", "6", "7"])
     here, _ = run_here(tmp_path / "here", settings, 8)
