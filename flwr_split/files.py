@@ -1,11 +1,23 @@
-"""Writes files so that a crash leaves the old one or the new one, whole."""
+"""Reads users' settings, and writes files so that a crash leaves the old or the new one, whole."""
 
 import os
+import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from flwr_split.errors import ConfigError
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    """Return a TOML file's keys. The caller explains a file that cannot be opened."""
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path} has another encoding than UTF-8: save it as UTF-8.") from None
+    except ValueError as error:
+        raise ConfigError(f'{path} is not TOML ({error}): write key = 1 or key = "text".') from None
 
 
 @contextmanager

@@ -136,7 +136,7 @@ def test_a_file_changes_a_preset(tmp_path):
     ("text", "message"),
     [
         (None, "is no preset.*cannot be read.*use lan, wifi, 4g, cell or a file"),
-        ("uplink-mbps = fast", "is not TOML.*write key = number"),
+        ("uplink-mbps = fast", "is not TOML.*write key = 1"),
         ('preset = "lan"'.encode("utf-16"), "save it as UTF-8"),
         ('preset = "cell"\n[cell]\nrtt-ms = 3', r"rtt-ms under \[cell\]: move it above"),
         ("rtt-ms = 1\nclient-gflops = 1\nserver-gflops = 1", "lacks uplink-mbps: add it"),

@@ -2,10 +2,10 @@
 
 import argparse
 import shlex
-import tomllib
 from pathlib import Path
 from typing import Any
 
+from flwr_split import files
 from flwr_split.errors import ConfigError
 
 ABOUT = "Train in a simulation, and write the model and its metrics to a run directory."
@@ -71,14 +71,12 @@ def execute(arguments: argparse.Namespace) -> int:
 def read_toml(path: Path | None) -> dict[str, Any]:
     """Return a file's settings, or none."""
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig")) if path else {}
+        return files.read_toml(path) if path else {}
     except OSError as error:
         raise ConfigError(
             f"The run config {Path(error.filename).absolute()} cannot be read ({error.strerror}): "
             "give a TOML file, and settings after -c."
         ) from None
-    except ValueError as error:
-        raise ConfigError(f'{path} is not UTF-8 TOML ({error}): write key = "text".') from None
 
 
 def overrides(lines: list[str]) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Describes a network and its machines: presets, and the TOML files that users write."""
 
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -8,6 +7,7 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
 from flwr_split.errors import ConfigError, did_you_mean
+from flwr_split.files import read_toml
 from flwr_split.network.cell import KEYS, Cell
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -86,16 +86,12 @@ def load_network(given: NetworkLike) -> Network:
         raise ConfigError(f"network={given!r} is not valid: give a preset's name or a TOML file.")
     path = Path(given).expanduser().absolute()
     try:
-        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        values = read_toml(path)
     except OSError as error:
         raise ConfigError(
             f"The network {str(given)!r} is no preset{did_you_mean(str(given).lower(), PRESETS)}, "
             f"and {path} cannot be read ({error.strerror}): use {', '.join(PRESETS)} or a file."
         ) from None
-    except UnicodeDecodeError:
-        raise ConfigError(f"{path} has another encoding than UTF-8: save it as UTF-8.") from None
-    except ValueError as error:
-        raise ConfigError(f"{path} is not TOML ({error}): write key = number.") from None
     return _parse(values, str(path))
 
 
