@@ -284,6 +284,7 @@ def test_the_meter_agrees_with_a_count_by_hand(link):
         ({"groups": 5}, "groups=5 is more than the 4 clients"),
         ({"groups": [[0, 1], [2]]}, "Client 3 is in no group"),
         ({"aggregator": flower.FedProx(proximal_mu=0.1)}, "FedProx cannot be the aggregator"),
+        ({"aggregator": flower.FedAdam}, r"pass FedAdam\(\)"),
         ({"codec": "zip"}, "no codec 'zip'"),
         ({"min_available_nodes": 9}, "waits for 9 nodes, but the simulation has 4"),
         ({"link_address": "0.0.0.0:9400"}, "public address"),

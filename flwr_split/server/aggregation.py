@@ -29,6 +29,8 @@ class Aggregator:
 
     def __init__(self, strategy: Strategy | None) -> None:
         strategy = strategy or FedAvg()
+        if isinstance(strategy, type):
+            raise ConfigError(f"The aggregator is a class: pass {strategy.__name__}().")
         configure = getattr(type(strategy), "configure_train", None)
         if not isinstance(strategy, FedAvg) or configure not in _ASKS_NOTHING_OF_CLIENTS:
             raise ConfigError(
