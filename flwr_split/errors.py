@@ -53,11 +53,11 @@ def place_in_users_code(frames: Iterable[tuple[FrameType, int]]) -> str:
     return ""
 
 
-def make_folder(folder: str | Path, setting: str) -> Path:
+def make_folder(folder: str | Path, setting: str, mode: int = 0o777) -> Path:
     """Create a folder and return its absolute path, or name the setting that is to blame."""
     path = Path(folder).expanduser().absolute()
     try:
-        path.mkdir(parents=True, exist_ok=True)
+        path.mkdir(mode, parents=True, exist_ok=True)
     except OSError as error:
         raise ConfigError(f"{path} cannot be written ({error.strerror}): set {setting}.") from None
     return path

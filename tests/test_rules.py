@@ -154,8 +154,11 @@ def test_the_built_in_app_describes_no_data_for_a_run_that_the_site_refuses(caps
 
     with pytest.raises(SplitError, match=r"by its rule max-epsilon=5"):
         start()
-    assert [entry["records"] for entry in log()] == [{}]
+    refusal, reply = log()
+    assert "max-epsilon=5" in refusal["reason"]
+    assert reply["records"] == {}
+    assert Path("store-0").stat().st_mode & 0o077 == 0
     start(**{"dp-epsilon": 5})
-    assert [entry["event"] for entry in log()[1:3]] == ["reply", "terms"]
-    assert '"samples":1438' in log()[1]["records"]["config"]["task"]
+    assert [entry["event"] for entry in log()[2:4]] == ["reply", "terms"]
+    assert '"samples":1438' in log()[2]["records"]["config"]["task"]
     assert "  - the ε it has spent, at most 5 at δ = 1e-05\n" in capsys.readouterr().out

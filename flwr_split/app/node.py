@@ -8,9 +8,9 @@ from flwr.app import Context
 from flwr_split.app.config import PARTITION_ID, RunConfig
 from flwr_split.app.task import Task
 from flwr_split.client import lane_device
-from flwr_split.client.site import state_dir
+from flwr_split.client.site import log_sent, state_dir
 from flwr_split.data import Records, Samples, partition, read
-from flwr_split.errors import ConfigError
+from flwr_split.errors import ConfigError, SplitError
 from flwr_split.privacy.rules import Rules
 from flwr_split.privacy.terms import Terms
 
@@ -44,9 +44,12 @@ class Node:
 
     def check_rules(self) -> None:
         """Refuse a run that breaks the site's rules on privacy, before its data is described."""
-        Rules.of(self._context.node_config, strictly=True).check(
-            Terms(None, dp=self.config.dp, encrypt=self.config.encrypt or None)
-        )
+        terms = Terms(None, dp=self.config.dp, encrypt=self.config.encrypt or None)
+        try:
+            Rules.of(self._context.node_config, strictly=True).check(terms)
+        except SplitError as error:
+            log_sent(self._context, event="refused", reason=str(error))
+            raise
 
     def describe(self, agreed: Task | None) -> Task:
         """Return what may be said of the data, after making sure that all of it can be read."""

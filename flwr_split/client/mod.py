@@ -77,7 +77,7 @@ def discreetly(error: Exception) -> str:
     if isinstance(error, SplitError) and harmless and not error.__cause__:
         log(logging.ERROR, "%s", reason := f"{error}{_place_of(error)}")
         return reason
-    log(logging.ERROR, "The turn failed: %s", error, exc_info=not isinstance(error, SplitError))
+    log(logging.ERROR, "The site failed: %s", error, exc_info=not isinstance(error, SplitError))
     return (
         f"The site failed with {type(error).__name__}. Its text may quote a patient's values, so "
         "it is only in that SuperNode's log."

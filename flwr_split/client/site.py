@@ -30,8 +30,9 @@ _NOT_OF_THE_DATA = {"state-dir", "key-file", "ledger", "link-proxy"}
 
 
 def state_dir(context: Context) -> Path:
-    """Return the folder in which a node keeps things."""
-    return Path(str(context.node_config.get("state-dir", DEFAULT_STATE_DIR)))
+    """Return the folder in which a node keeps things. A new one is closed to other users."""
+    folder = str(context.node_config.get("state-dir", DEFAULT_STATE_DIR))
+    return make_folder(folder, "state-dir", 0o700)
 
 
 def is_real(context: Context) -> bool:
@@ -43,7 +44,7 @@ def lasting_id(context: Context) -> int:
     """Return a number that a real site keeps when it restarts, unlike its node id."""
     others = {*_NOT_OF_THE_DATA, *Rules().model_dump(by_alias=True)}
     settings = sorted(item for item in context.node_config.items() if item[0] not in others)
-    secret = _open_store(make_folder(state_dir(context), "state-dir"))
+    secret = _open_store(state_dir(context))
     return int.from_bytes(hashlib.sha256(repr((secret, settings)).encode()).digest()[:5])
 
 
@@ -56,7 +57,7 @@ def load_key(settings: Mapping[str, Any]) -> SiteKey | None:
 def log_sent(context: Context, **event: Any) -> None:
     """Add a line to a real site's log of what has left it."""
     line = json.dumps({"time": time.strftime("%Y-%m-%dT%H:%M:%S%z"), **event}, default=repr)
-    files.append(make_folder(state_dir(context), "state-dir") / "sent.jsonl", line)
+    files.append(state_dir(context) / "sent.jsonl", line)
 
 
 class Site:
