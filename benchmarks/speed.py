@@ -6,6 +6,7 @@ Without a CASE it runs all whose data it has. Leave the machine alone meanwhile.
 
 import argparse
 import json
+import logging
 import subprocess
 import tempfile
 import time
@@ -152,6 +153,7 @@ def main() -> None:
     parser.add_argument("--cifar", help="CIFAR-10, in any form that the built-in app reads")
     parser.add_argument("--gtsrb", help="GTSRB at 32x32")
     options = parser.parse_args()
+    logging.getLogger("flwr").setLevel(logging.WARNING)
     if unknown := set(options.cases) - cases.keys():
         parser.error(f"there is no case {min(unknown)!r}")
     for name in options.cases or cases:
